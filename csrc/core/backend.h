@@ -1,0 +1,56 @@
+// The boundary between the ops, which know torch, and the kernels, which do not.
+#pragma once
+
+#include <cstddef>
+
+#include "core/fault.h"
+
+namespace voxloss {
+
+// What a back end borrows from its caller for the length of one call.
+class Runtime {
+ public:
+  // Uninitialised memory on the problem's device, aligned to 64 bytes.
+  virtual void* scratch(size_t bytes) = 0;
+
+  // CPU: calls work(worker, context) once for each worker in [0, workers), at most threads() of
+  // them at a time. `work` must not throw.
+  virtual int threads() { return 1; }
+  virtual void parallel(int workers, void (*work)(int, void*), void* context) {
+    for (int worker = 0; worker < workers; ++worker) work(worker, context);
+  }
+
+  FaultSlot* fault_slot = nullptr;
+  void* stream = nullptr;            // CUDA: a cudaStream_t.
+  uint32_t* fault_claims = nullptr;  // CUDA: device memory that counts claims on fault_slot.
+
+ protected:
+  ~Runtime() = default;
+};
+
+// Methods that take a Suspect search it if the mass comes out NaN, and publish the first fault in
+// Runtime::fault_slot. Nothing waits for the device.
+class Backend {
+ public:
+  virtual const char* name() const = 0;
+
+  // The pointwise term or the overlap sums, or both.
+  virtual void forward(const Problem&, const Reduction&, const Suspect&, Runtime&) const = 0;
+  virtual void backward(const Problem&, const Upstream&, Runtime&) const = 0;
+  virtual void ratio(const Ratio&, Runtime&) const = 0;
+
+  // The mass of labels, without an input: that operand has only its dtype, float32 or float64.
+  // rule.classes, not Problem::classes, bounds the labels.
+  virtual void weigh(const Problem&, const Reduction&, const Suspect&, Runtime&) const = 0;
+
+  // Scores suspect.problem.
+  virtual void count(const Counts&, const Suspect&, Runtime&) const = 0;
+
+  // The argmax over classes, into Problem::output: planar uint8, int16 or int32.
+  virtual void predict(const Problem&, Runtime&) const = 0;
+
+ protected:
+  ~Backend() = default;
+};
+
+}  // namespace voxloss

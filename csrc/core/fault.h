@@ -1,0 +1,155 @@
+// Finding the bad value that made a pass's mass NaN. This is off the good path, so it is plain.
+#pragma once
+
+#include "core/counting.h"
+
+namespace voxloss {
+
+inline constexpr int kMaxReportedRank = 16;
+
+// The caller's view of the tensors, which a position is reported in.
+struct Frame {
+  int32_t rank = 0;  // Of the whole input. Beyond kMaxReportedRank, the last size is a product.
+  int64_t sizes[kMaxReportedRank] = {};
+  int64_t first_sample = 0;  // Of the window that the problem covers.
+  int64_t first_voxel = 0;
+  bool input_has_class_axis = true;
+  bool target_has_class_axis = true;
+  bool map_has_class_axis = true;
+};
+
+// In the order in which they are looked for.
+enum class FaultKind : int32_t {
+  kLabel,
+  kBinaryTarget,
+  kProbabilityTarget,
+  kVoxelWeight,
+  kProbabilityInput,
+  kPredictedLabel,
+  kBinaryInput,
+  kCount,
+};
+
+struct Fault {
+  FaultKind kind;
+  DType dtype;
+  uint64_t bytes;  // The value as stored.
+  int64_t sample, cls, voxel;
+  LabelRule rule;
+  Frame frame;
+};
+
+// A problem as the caller posed it, before any folding of axes.
+struct Suspect {
+  Problem problem;
+  InputKind input_kind = InputKind::kLogits;
+  Frame frame;
+};
+
+// Where a back end leaves a fault, in memory that the host can read. The writer fills `fault`, then
+// sets `published` to taken + 1; the reader copies it, then sets `taken` to `published`. While the
+// two differ, later faults are dropped.
+struct FaultSlot {
+  Fault fault;
+  uint32_t published;
+  uint32_t taken;
+};
+
+VOX_INLINE const Operand& operand_at_fault(const Problem& problem, FaultKind kind) {
+  if (kind == FaultKind::kVoxelWeight) return problem.voxel_weight;
+  return kind < FaultKind::kVoxelWeight ? problem.target : problem.input;
+}
+
+// How many classes a search for `kind` runs over: 0 if the problem cannot have such a fault.
+VOX_INLINE int64_t classes_to_search(const Suspect& suspect, FaultKind kind) {
+  const Problem& problem = suspect.problem;
+  const bool probabilities = suspect.input_kind == InputKind::kProbabilities;
+  const bool labels = suspect.input_kind == InputKind::kLabels;
+  const bool softmax = problem.form.uses_softmax();
+  switch (kind) {
+    case FaultKind::kLabel: return problem.dense ? 0 : 1;
+    case FaultKind::kBinaryTarget: return problem.binary_target() ? problem.classes : 0;
+    case FaultKind::kProbabilityTarget: return probabilities && problem.dense ? problem.classes : 0;
+    case FaultKind::kVoxelWeight:
+      if (!problem.voxel_weight.present()) return 0;
+      return problem.voxel_weight.class_stride == 0 ? 1 : problem.classes;
+    case FaultKind::kProbabilityInput: return probabilities ? problem.classes : 0;
+    case FaultKind::kPredictedLabel: return labels && softmax ? 1 : 0;
+    default: return labels && !softmax ? problem.classes : 0;
+  }
+}
+
+// A search runs over [0, this), in row-major order.
+VOX_INLINE int64_t search_size(const Suspect& suspect, FaultKind kind) {
+  return suspect.problem.samples * classes_to_search(suspect, kind) * suspect.problem.voxels;
+}
+
+VOX_INLINE int32_t read_label(const Operand& labels, int64_t offset, const LabelRule& rule) {
+  return visit(labels.dtype, [&](auto tag) {
+    return label_code(*labels.at<typename decltype(tag)::Type>(offset), rule);
+  });
+}
+
+// The rule for predicted labels, which are never ignored.
+VOX_INLINE LabelRule prediction_rule(const LabelRule& rule) { return LabelRule{rule.classes}; }
+
+struct Position {
+  int64_t sample, cls, voxel;
+};
+
+VOX_INLINE Position position_in_search(const Suspect& suspect, FaultKind kind, int64_t index) {
+  const int64_t plane = index / suspect.problem.voxels;
+  const int64_t classes = classes_to_search(suspect, kind);
+  return {plane / classes, plane % classes, index % suspect.problem.voxels};
+}
+
+// Real is the type that the pass computed in, so that both see the same values.
+template <class Real>
+VOX_INLINE bool is_fault(const Suspect& suspect, FaultKind kind, int64_t index) {
+  const Problem& problem = suspect.problem;
+  const Position at = position_in_search(suspect, kind, index);
+  const Operand& map = problem.voxel_weight;
+  Real v = map.read_or_one<Real>(map.offset(at.sample, at.cls, at.voxel));
+  if (kind == FaultKind::kVoxelWeight) return checked_weight(v) != checked_weight(v);
+
+  const int64_t target_offset = problem.target.offset(at.sample, at.cls, at.voxel);
+  if (kind == FaultKind::kLabel) {
+    if (read_label(problem.target, target_offset, problem.rule) != kBadLabel) return false;
+    // A sigmoid's map may differ by class; the label counts if any of them does.
+    for (int64_t cls = 1; v == 0 && map.class_stride != 0 && cls < problem.classes; ++cls) {
+      v = map.read<Real>(map.offset(at.sample, cls, at.voxel));
+    }
+    return v != 0;
+  }
+  const bool ignored =
+      problem.dense ? problem.target.read<Real>(target_offset) == problem.rule.ignored_value<Real>()
+                    : read_label(problem.target, target_offset, problem.rule) == kIgnoredLabel;
+  if (v == 0 || ignored) return false;
+
+  const Operand& operand = operand_at_fault(problem, kind);
+  const int64_t offset = operand.offset(at.sample, at.cls, at.voxel);
+  if (kind == FaultKind::kPredictedLabel) {
+    return read_label(operand, offset, prediction_rule(problem.rule)) == kBadLabel;
+  }
+  const bool binary = kind == FaultKind::kBinaryTarget || kind == FaultKind::kBinaryInput;
+  const Real value = operand.read<Real>(offset);
+  return binary ? not_binary(value) : not_probability(value);
+}
+
+VOX_INLINE void describe_fault(const Suspect& suspect, FaultKind kind, int64_t index,
+                               Fault& fault) {
+  const Operand& operand = operand_at_fault(suspect.problem, kind);
+  const Position at = position_in_search(suspect, kind, index);
+  const int size = size_of(operand.dtype);
+  fault.kind = kind;
+  fault.dtype = operand.dtype;
+  fault.bytes = 0;
+  memcpy(&fault.bytes, operand.at<char>(operand.offset(at.sample, at.cls, at.voxel) * size), size);
+  fault.sample = suspect.frame.first_sample + at.sample;
+  fault.cls = at.cls;
+  fault.voxel = suspect.frame.first_voxel + at.voxel;
+  fault.rule = suspect.problem.rule;
+  fault.frame = suspect.frame;
+}
+
+}  // namespace voxloss

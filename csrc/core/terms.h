@@ -1,0 +1,169 @@
+// Every loss formula and its derivative, for a float, a double or a vector of either.
+#pragma once
+
+#include "core/counting.h"
+
+namespace voxloss {
+
+// A problem's options in the computing type. Make them on the host.
+template <class Real>
+struct Numbers {
+  Real keep;    // Share of the target that smoothing leaves in place,
+  Real spread;  // and what it gives to each class.
+  Real gamma;
+  Real positive_share;  // alpha's factors for t = 1 and t = 0.
+  Real negative_share;
+
+  VOX_INLINE static Numbers of(const Problem& problem) {
+    const bool balanced = problem.alpha >= 0;
+    const auto classes = static_cast<double>(problem.classes - problem.first_softmax_class());
+    return {static_cast<Real>(1 - problem.smoothing),
+            static_cast<Real>(problem.smoothing / classes), static_cast<Real>(problem.gamma),
+            static_cast<Real>(balanced ? problem.alpha : 1),
+            static_cast<Real>(balanced ? 1 - problem.alpha : 1)};
+  }
+};
+
+// mass * surprise, where a surprise is -log p, with 0 * inf = 0. NaN passes.
+template <class V>
+VOX_INLINE V cost(V mass, V surprise) {
+  using Real = typename Math<V>::Real;
+  return ((mass == Real{0}) & (surprise == kInfinity<Real>)) ? Math<V>::splat(0) : mass * surprise;
+}
+
+// ---- Softmax
+
+// The log of a voxel's sum of exp(x - max x), which is at least 1.
+template <class V>
+VOX_INLINE V log_partition(V partition) {
+  return Math<V>::log1p(partition - typename Math<V>::Real{1});
+}
+
+// The term of one class with weighted target `mass`. p is used only if gamma is not 0.
+template <class V, class Real>
+VOX_INLINE V softmax_loss(V mass, V surprise, V p, Real gamma) {
+  using M = Math<V>;
+  if (gamma == 0) return cost(mass, surprise);
+  const V miss = M::max(Real{1} - p, M::splat(0));
+  return M::exp(gamma * M::log(miss)) * cost(mass, surprise);
+}
+
+// Its derivative by log p. p and surprise are used only if gamma is not 0.
+template <class V, class Real>
+VOX_INLINE V softmax_slope(V mass, V surprise, V p, Real gamma) {
+  using M = Math<V>;
+  if (gamma == 0) return -mass;
+  const V miss = M::max(Real{1} - p, M::splat(0));
+  // Written without miss^(gamma - 1), which overflows at p = 1 for gamma below 1.
+  const V growth = M::divide(cost(p, surprise), miss > Real{0} ? miss : M::splat(1));
+  return -mass * M::exp(gamma * M::log(miss)) * (Real{1} + gamma * growth);
+}
+
+// One voxel of a problem that is_labelled_softmax, after its classes have been passed over.
+template <class V>
+struct LabelledVoxel {
+  V v;          // From labelled_weight.
+  V w;          // Class weight of the label.
+  V shifted;    // x[label] - max x
+  V partition;  // Sum of e = exp(x - max x).
+
+  VOX_INLINE V surprise() const { return log_partition(partition) - shifted; }
+  VOX_INLINE V p() const { return Math<V>::divide(Math<V>::exp(shifted), partition); }
+};
+
+// With smoothing, `shortfall` is the sum over classes of cost(w[c], max x - x[c]), and
+// `weight_sum` that of w[c].
+template <class V, class Real>
+VOX_INLINE V labelled_loss(const Numbers<Real>& n, const LabelledVoxel<V>& voxel, V shortfall,
+                           Real weight_sum) {
+  V loss =
+      softmax_loss(n.keep * voxel.w, voxel.surprise(), n.gamma == 0 ? V{} : voxel.p(), n.gamma);
+  if (n.spread != 0) loss += n.spread * (shortfall + weight_sum * log_partition(voxel.partition));
+  return if_counted(voxel.v, voxel.v * loss);
+}
+
+// The gradient of class c, if the voxel counts, is
+//   e[c] * (common + per_predicted * d_predicted[c]) + per_weight * w[c] + (c == label) * spike,
+// where d_predicted is the upstream gradient of the predicted sums.
+template <class V>
+struct LabelledGradient {
+  V common, per_predicted, per_weight, spike;
+};
+
+// `upstream` is that of the voxel's pointwise loss: 0 without one. If the form overlaps,
+// `d_intersection` is that of the label's intersection, and `dot` the sum of e[c] * d_predicted[c].
+template <class V, class Real>
+VOX_INLINE LabelledGradient<V> labelled_gradient(const Numbers<Real>& n, bool overlaps,
+                                                 const LabelledVoxel<V>& voxel, V upstream,
+                                                 Real weight_sum, V d_intersection, V dot) {
+  using M = Math<V>;
+  const V inverse = M::divide(M::splat(1), voxel.partition);
+  const V p = overlaps || n.gamma != 0 ? M::exp(voxel.shifted) * inverse : V{};
+  const V surprise = n.gamma != 0 ? voxel.surprise() : V{};
+  const V scale = upstream * voxel.v;
+  LabelledGradient<V> gradient{};
+  gradient.spike = scale * softmax_slope(n.keep * voxel.w, surprise, p, n.gamma);
+  gradient.per_weight = -n.spread * scale;
+  V by_log_p = gradient.per_weight * weight_sum;
+  if (overlaps) {
+    gradient.spike += voxel.v * p * d_intersection;
+    gradient.per_predicted = voxel.v * inverse;
+    by_log_p += gradient.per_predicted * dot;
+  }
+  gradient.common = -(by_log_p + gradient.spike) * inverse;
+  return gradient;
+}
+
+// ---- Sigmoid
+
+// Both tails of a sigmoid, each to full precision, from one exp. Unused members compile away.
+template <class V>
+struct Sigmoid {
+  V x, e;  // e = exp(-|x|)
+
+  VOX_INLINE static Sigmoid of(V x) { return {x, Math<V>::exp(-Math<V>::abs(x))}; }
+
+  VOX_INLINE V larger() const { return Math<V>::divide(Math<V>::splat(1), e + Math<V>::splat(1)); }
+  VOX_INLINE V p() const { return x >= V{} ? larger() : e * larger(); }
+  VOX_INLINE V q() const { return x >= V{} ? e * larger() : larger(); }
+  VOX_INLINE V log_p() const { return (x < V{} ? x : V{}) - Math<V>::log1p(e); }
+
+  // -positive * log p - negative * log q
+  VOX_INLINE V loss(V positive, V negative) const {
+    const V wrong_side = x < V{} ? positive : negative;
+    return (positive + negative) * Math<V>::log1p(e) +
+           if_counted(wrong_side, wrong_side * Math<V>::abs(x));
+  }
+  VOX_INLINE V slope(V positive, V negative) const { return negative * p() - positive * q(); }
+};
+
+// The sigmoid of -x (2t - 1): for a hard target, the probability of being wrong.
+template <class V>
+VOX_INLINE Sigmoid<V> miss_of(const Sigmoid<V>& sigmoid, V t) {
+  const V z = sigmoid.x * (Math<V>::splat(1) - (t + t));
+  return Math<V>::any(not_binary(t)) ? Sigmoid<V>::of(z) : Sigmoid<V>{z, sigmoid.e};
+}
+
+// ---- Probabilities, with torch's clamps
+
+// -log p for p in [0, 1].
+template <class V>
+VOX_INLINE V clamped_surprise(V p) {
+  return -Math<V>::max(Math<V>::log(p), Math<V>::splat(-100));
+}
+
+template <class V>
+VOX_INLINE V probability_loss(V p, V t) {
+  using M = Math<V>;
+  const V one = M::splat(1);
+  return t * clamped_surprise(p) + (one - t) * (p < one ? -M::log1p(-p) : M::splat(100));
+}
+
+// Like torch's, this is not the derivative of the clamp.
+template <class V>
+VOX_INLINE V probability_slope(V p, V t) {
+  using M = Math<V>;
+  return M::divide(p - t, M::max(p * (M::splat(1) - p), M::splat(1e-12f)));
+}
+
+}  // namespace voxloss

@@ -1,0 +1,1 @@
+"""Fused losses for 2D and 3D segmentation."""

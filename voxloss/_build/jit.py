@@ -1,0 +1,146 @@
+"""Builds a library on demand, and caches it.
+
+A build runs in a fresh directory, and only a library that imports is renamed into the cache. So
+a file in the cache is always whole, and a killed build leaves nothing that the next one reads.
+"""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import pybind11
+import torch
+
+from . import BuildError
+from .recipe import Recipe
+
+_REPORTED_LINES = 30
+
+
+def cache_root() -> Path:
+    # torch's own default. Asking cpp_extension for it would cost more than the whole warm load.
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_extensions")
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or default).expanduser().absolute()
+
+
+def cached_path(recipe: Recipe) -> Path:
+    """Where the library for these sources, flags and tools lies once it is built."""
+    facts = (
+        [recipe.host_flags, recipe.nvcc_flags, recipe.libraries],
+        [recipe.compiler.version, recipe.toolkit and recipe.toolkit.version],
+        [torch.__version__, pybind11.__version__, sysconfig.get_config_var("EXT_SUFFIX")],
+    )
+    digest = hashlib.sha256(repr(facts).encode())
+    for path in sorted(recipe.source_root.rglob("*")):
+        if path.suffix in (".h", ".cuh") or path in recipe.sources:
+            name = path.relative_to(recipe.source_root)
+            digest.update(os.fsencode(name) + hashlib.sha256(path.read_bytes()).digest())
+    entry = f"voxloss_{recipe.device_type}_{digest.hexdigest()[:16]}"
+    return cache_root() / entry / f"{recipe.module_name}.so"
+
+
+def build(recipe: Recipe, verbose: bool) -> Path:
+    """Returns the cached library, after compiling it if need be."""
+    library = cached_path(recipe)
+    if library.exists():
+        return library
+    from filelock import FileLock  # slow to import, and a warm load takes no lock
+
+    _say(f"compiling {_describe(recipe)}. The result is kept in {library.parent}")
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        # The system releases this lock when its holder dies.
+        with FileLock(library.with_name("build.lock")):
+            if not library.exists():
+                _compile(recipe, library, verbose)
+    except OSError as error:
+        raise BuildError(
+            f"The cache {cache_root()} cannot be written ({error}). "
+            "Set TORCH_EXTENSIONS_DIR to a directory that can."
+        ) from error
+    return library
+
+
+def _describe(recipe: Recipe) -> str:
+    if recipe.toolkit is None:
+        return f"the CPU kernels with {recipe.compiler.command}, which takes about a minute"
+    return (
+        f"the CUDA kernels for {' '.join(recipe.architectures)} with {recipe.toolkit.nvcc}, "
+        "which takes one to three minutes for each architecture"
+    )
+
+
+def _compile(recipe: Recipe, library: Path, verbose: bool) -> None:
+    for abandoned in library.parent.glob("build-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(
+        prefix="build-", dir=library.parent, ignore_cleanup_errors=True
+    ) as scratch:
+        status, output = _run_worker(recipe, scratch, verbose)
+        log = library.with_name("build.log")
+        log.write_text("".join(output))
+        if status != 0:
+            raise BuildError(
+                f"The build failed, and its whole output is in {log}. It ended with:\n"
+                + "".join(output[-_REPORTED_LINES:]).rstrip()
+            )
+        Path(scratch, library.name).replace(library)
+    _say(f"compiled in {time.monotonic() - started:.0f} s")
+
+
+def _run_worker(recipe: Recipe, directory: str, verbose: bool) -> tuple[int, list[str]]:
+    link_flags = recipe.link_flags + [f"-l{name}" for name in recipe.libraries]
+    arguments = {
+        "name": recipe.module_name,
+        "sources": list(map(str, recipe.sources)),
+        "extra_cflags": recipe.host_flags,
+        "extra_cuda_cflags": recipe.nvcc_flags,
+        "extra_ldflags": list(map(shlex.quote, link_flags)),
+        "extra_include_paths": recipe.include_dirs,
+        "build_directory": directory,
+    }
+    output = []
+    with subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("worker.py"), json.dumps(arguments)],
+        env=_worker_environment(recipe),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as worker:
+        assert worker.stdout is not None
+        try:
+            for line in worker.stdout:
+                output.append(line)
+                if verbose:
+                    sys.stderr.write(line)  # through Python, so that a notebook shows it
+        except BaseException:
+            worker.kill()
+            raise
+    return worker.returncode, output
+
+
+def _worker_environment(recipe: Recipe) -> dict[str, str]:
+    import ninja
+
+    environment = dict(os.environ)
+    # Notebook kernels often run without their environment's bin on PATH.
+    environment["PATH"] = os.pathsep.join(filter(None, [*os.get_exec_path(), ninja.BIN_DIR]))
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
+    if recipe.toolkit is not None:
+        environment["CUDA_HOME"] = str(recipe.toolkit.root)
+    return environment
+
+
+def _say(message: str) -> None:
+    print(f"voxloss: {message}", file=sys.stderr, flush=True)

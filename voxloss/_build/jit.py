@@ -52,13 +52,18 @@ def build(recipe: Recipe, verbose: bool) -> Path:
     library = cached_path(recipe)
     if library.exists():
         return library
-    from filelock import FileLock  # slow to import, and a warm load takes no lock
+    from filelock import FileLock, Timeout  # slow to import, and a warm load takes no lock
 
-    _say(f"compiling {_describe(recipe)}. The result is kept in {library.parent}")
+    # The system releases this lock when its holder dies.
+    lock = FileLock(library.with_name("build.lock"))
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
-        # The system releases this lock when its holder dies.
-        with FileLock(library.with_name("build.lock")):
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            _say(f"waiting for another process, which is compiling {_describe(recipe)}")
+            held = lock.acquire()
+        with held:
             if not library.exists():
                 _compile(recipe, library, verbose)
     except OSError as error:
@@ -71,16 +76,17 @@ def build(recipe: Recipe, verbose: bool) -> Path:
 
 def _describe(recipe: Recipe) -> str:
     if recipe.toolkit is None:
-        return f"the CPU kernels with {recipe.compiler.command}, which takes about a minute"
+        return f"the CPU kernels with {recipe.compiler.command} (about a minute on two cores)"
     return (
-        f"the CUDA kernels for {' '.join(recipe.architectures)} with {recipe.toolkit.nvcc}, "
-        "which takes one to three minutes for each architecture"
+        f"the CUDA kernels for {' '.join(recipe.architectures)} with {recipe.toolkit.nvcc} "
+        "(one to three minutes an architecture on two cores)"
     )
 
 
 def _compile(recipe: Recipe, library: Path, verbose: bool) -> None:
     for abandoned in library.parent.glob("build-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
+    _say(f"compiling {_describe(recipe)}. The result is kept in {library.parent}")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(
         prefix="build-", dir=library.parent, ignore_cleanup_errors=True
@@ -98,7 +104,10 @@ def _compile(recipe: Recipe, library: Path, verbose: bool) -> None:
 
 
 def _run_worker(recipe: Recipe, directory: str, verbose: bool) -> tuple[int, list[str]]:
-    link_flags = recipe.link_flags + [f"-l{name}" for name in recipe.libraries]
+    link_flags = ["-L.", *recipe.link_flags, *(f"-l{name}" for name in recipe.libraries)]
+    if recipe.toolkit is not None:
+        # torch insists on -lcudart, which a toolkit from pip cannot supply. Make it the static one.
+        Path(directory, "libcudart.a").symlink_to(recipe.toolkit.library_dir / "libcudart_static.a")
     arguments = {
         "name": recipe.module_name,
         "sources": list(map(str, recipe.sources)),

@@ -60,7 +60,7 @@ def find_toolkit() -> Toolkit:
             f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
         )
     remedy = f"Install a CUDA {major(wanted)} toolkit and set CUDA_HOME to it"
-    nvcc = _find_nvcc(remedy)
+    nvcc = _find_nvcc(major(wanted), remedy)
     try:
         # The nvcc on PATH may be a wrapper script. A dry run prints where the real one lives.
         plan = _output(nvcc, "--dryrun", "-c", "probe.cu")
@@ -85,14 +85,15 @@ def find_toolkit() -> Toolkit:
     return Toolkit(nvcc, root, version, library_dir.resolve(), capabilities)
 
 
-def _find_nvcc(remedy: str) -> Path:
+def _find_nvcc(wanted_major: int, remedy: str) -> Path:
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if home := os.environ.get(variable):
             nvcc = Path(home, "bin", "nvcc")
             if not nvcc.exists():
                 raise BuildError(f"{variable} is {home}, but there is no {nvcc}. {remedy}.")
             return nvcc
-    places = [*os.get_exec_path(), f"{sys.prefix}/bin", "/usr/local/cuda/bin"]
+    from_pip = Path(torch.__file__).parents[1] / "nvidia" / f"cu{wanted_major}" / "bin"
+    places = [str(from_pip), *os.get_exec_path(), f"{sys.prefix}/bin", "/usr/local/cuda/bin"]
     found = shutil.which("nvcc", path=os.pathsep.join(places))
     if found is None:
         raise BuildError(f"There is no nvcc on PATH or in /usr/local/cuda/bin. {remedy}.")

@@ -1,0 +1,3 @@
+#include "core/answer.h"
+
+int kernel_answer() { return kAnswer; }

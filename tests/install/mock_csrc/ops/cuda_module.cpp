@@ -1,0 +1,3 @@
+#include "ops/module.h"
+
+PyMODINIT_FUNC PyInit__cuda() { return create_module(); }

@@ -1,0 +1,5 @@
+#pragma once
+
+#include <Python.h>
+
+PyObject* create_module();

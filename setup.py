@@ -72,6 +72,9 @@ RECIPES = find_recipes()
 
 
 class BuildLibraries(cpp_extension.BuildExtension):
+    extensions: list[Extension]
+    build_temp: str
+
     def build_extensions(self) -> None:
         # Python's own flags make signed overflow wrap, which costs the loops optimisations.
         unwanted = ("-fwrapv", "-fno-strict-overflow")

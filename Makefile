@@ -1,0 +1,69 @@
+# Each target sets up what it needs in $(VENV), except gpu-check, which uses $(PYTHON) as it is.
+# ARGS goes to the program that the target runs: make test ARGS="-k focal -x".
+
+PYTHON ?= python3
+VENV ?= .venv
+MARKERS ?= not slow
+# With no GPU in sight, the CUDA library would cost minutes and never run.
+VOXLOSS_BUILD ?= $(if $(shell command -v nvidia-smi),,cpu)
+
+BIN := $(VENV)/bin
+RUN := . $(BIN)/activate &&
+# Only the modules that get imported are worth compiling to bytecode, so pip leaves it to Python.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+LIBRARY_INPUTS := setup.py $(wildcard voxloss/_build/*.py) $(shell find csrc)
+CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: help demo test lint bench build install-check gpu-check clean
+
+help:
+	@echo "make demo           train a small network on a brain volume"
+	@echo "make test           the everyday tests (MARKERS= runs the slow ones too)"
+	@echo "make lint           ruff, mypy and clang-format"
+	@echo "make bench          the benchmark"
+	@echo "make build          the libraries, in place"
+	@echo "make install-check  every way to install, and one wheel on three versions of torch"
+	@echo "make gpu-check      build, test and measure on a GPU, offline"
+	@echo "make clean          remove what was built"
+
+demo: $(VENV)/.extra-demo build
+	$(RUN) python examples/demo.py $(ARGS)
+
+test: $(VENV)/.extra-test build
+	$(RUN) python -m pytest --numprocesses auto --maxprocesses 8 -m "$(MARKERS)" $(ARGS)
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) && echo "clang-format: no complaints"
+
+bench: $(VENV)/.extra-examples build
+	$(RUN) python -m benchmarks $(ARGS)
+
+build: $(VENV)/.built
+
+install-check: $(VENV)/.extra-demo
+	$(RUN) python scripts/install_check.py $(ARGS)
+
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
+
+clean:
+	rm -rf build dist voxloss/*.so voxloss/_cuda.json $(VENV)/.built
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) "setuptools>=77" "torch>=2.10" numpy ninja pybind11
+	touch $@
+
+# Installs the checkout with one extra of pyproject.toml. The libraries have their own rule.
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
+	VOXLOSS_BUILD=none $(PIP_INSTALL) --no-build-isolation --editable ".[$*]"
+	touch $@
+
+$(VENV)/.built: $(LIBRARY_INPUTS) | $(VENV)/.created
+	$(RUN) VOXLOSS_BUILD=$(VOXLOSS_BUILD) python setup.py --quiet build_ext --inplace
+	touch $@

@@ -1,0 +1,49 @@
+"""Runs each family of kernels on small, odd shapes: a workload for compute-sanitizer."""
+
+import argparse
+import itertools
+
+import torch
+
+import voxloss
+
+CLASSES = (2, 5, 14, 105, 300)  # different numbers of classes take different kernels
+VOLUMES = ((3, 5, 37), (4, 8, 16))  # unaligned with a tail; aligned for vector loads
+LAYOUTS = (torch.contiguous_format, torch.channels_last_3d)
+DTYPES = (torch.float32, torch.bfloat16)
+
+
+def exercise(logits: torch.Tensor, device: str) -> list[torch.Tensor]:
+    samples, classes, *volume = logits.shape
+    labels = torch.randint(classes, (samples, *volume)).to(device)
+    voxel_weight = torch.rand(samples, 1, *volume).to(device)
+    dense = torch.empty_like(logits, device="cpu").uniform_().to(device)
+    logits = logits.to(device).requires_grad_()
+    losses = [
+        voxloss.cross_entropy(logits, labels, voxel_weight=voxel_weight),
+        voxloss.cross_entropy(logits, dense, reduction="none"),
+        voxloss.binary_cross_entropy_with_logits(logits, dense, voxel_weight=voxel_weight),
+        voxloss.SegmentationLoss()(logits, labels, voxel_weight),
+    ]
+    gradients = [torch.autograd.grad(loss, logits, torch.ones_like(loss))[0] for loss in losses]
+    meter = voxloss.SegmentationMeter(classes)
+    meter.update(logits.detach(), labels, voxel_weight)
+    return [*losses, *gradients, voxloss.total_weight(labels, voxel_weight=voxel_weight)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    device = parser.parse_args().device
+    torch.manual_seed(0)
+    cases = list(itertools.product(CLASSES, VOLUMES, LAYOUTS, DTYPES))
+    for classes, volume, layout, dtype in cases:
+        logits = torch.randn(2, classes, *volume).to(dtype=dtype, memory_format=layout)
+        if not all(result.cpu().isfinite().all() for result in exercise(logits, device)):
+            raise SystemExit(f"A result is not finite for {logits.shape}, {layout}, {dtype}")
+    voxloss.check_errors()
+    print(f"{len(cases)} cases ran on {device}")
+
+
+if __name__ == "__main__":
+    main()

@@ -21,6 +21,7 @@ import torch
 
 from . import BuildError
 from .recipe import Recipe
+from .toolchain import Toolkit
 
 _REPORTED_LINES = 30
 
@@ -95,9 +96,10 @@ def _compile(recipe: Recipe, library: Path, verbose: bool) -> None:
         log = library.with_name("build.log")
         log.write_text("".join(output))
         if status != 0:
+            messages = [line for line in output if "-DTORCH_EXTENSION_NAME" not in line]
             raise BuildError(
                 f"The build failed, and its whole output is in {log}. It ended with:\n"
-                + "".join(output[-_REPORTED_LINES:]).rstrip()
+                + "".join(messages[-_REPORTED_LINES:]).rstrip()
             )
         Path(scratch, library.name).replace(library)
     _say(f"compiled in {time.monotonic() - started:.0f} s")
@@ -105,9 +107,9 @@ def _compile(recipe: Recipe, library: Path, verbose: bool) -> None:
 
 def _run_worker(recipe: Recipe, directory: str, verbose: bool) -> tuple[int, list[str]]:
     link_flags = ["-L.", *recipe.link_flags, *(f"-l{name}" for name in recipe.libraries)]
+    environment = _worker_environment()
     if recipe.toolkit is not None:
-        # torch insists on -lcudart, which a toolkit from pip cannot supply. Make it the static one.
-        Path(directory, "libcudart.a").symlink_to(recipe.toolkit.library_dir / "libcudart_static.a")
+        environment["CUDA_HOME"] = _stage_toolkit(recipe.toolkit, directory)
     arguments = {
         "name": recipe.module_name,
         "sources": list(map(str, recipe.sources)),
@@ -120,7 +122,8 @@ def _run_worker(recipe: Recipe, directory: str, verbose: bool) -> tuple[int, lis
     output = []
     with subprocess.Popen(
         [sys.executable, Path(__file__).with_name("worker.py"), json.dumps(arguments)],
-        env=_worker_environment(recipe),
+        cwd=directory,
+        env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -139,16 +142,25 @@ def _run_worker(recipe: Recipe, directory: str, verbose: bool) -> tuple[int, lis
     return worker.returncode, output
 
 
-def _worker_environment(recipe: Recipe) -> dict[str, str]:
+def _worker_environment() -> dict[str, str]:
     import ninja
 
     environment = dict(os.environ)
     # Notebook kernels often run without their environment's bin on PATH.
     environment["PATH"] = os.pathsep.join(filter(None, [*os.get_exec_path(), ninja.BIN_DIR]))
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
-    if recipe.toolkit is not None:
-        environment["CUDA_HOME"] = str(recipe.toolkit.root)
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     return environment
+
+
+def _stage_toolkit(toolkit: Toolkit, directory: str) -> str:
+    """Makes torch's own link flags work in `directory`, and returns the CUDA_HOME to use there."""
+    # torch insists on -lcudart, which a toolkit from pip cannot supply. Make it the static one.
+    Path(directory, "libcudart.a").symlink_to(toolkit.library_dir / "libcudart_static.a")
+    root = str(toolkit.root)
+    if shlex.quote(root) == root:
+        return root
+    Path(directory, "toolkit").symlink_to(root)  # torch does not quote this path
+    return "toolkit"
 
 
 def _say(message: str) -> None:

@@ -55,15 +55,19 @@ clean:
 	rm -rf build dist voxloss/*.so voxloss/_cuda.json $(VENV)/.built
 
 $(VENV)/.created:
+	@echo "Installing torch into $(VENV), which takes a few minutes"
 	$(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) "setuptools>=77" "torch>=2.10" numpy ninja pybind11
-	touch $@
+	@touch $@
 
 # Installs the checkout with one extra of pyproject.toml. The libraries have their own rule.
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
 	VOXLOSS_BUILD=none $(PIP_INSTALL) --no-build-isolation --editable ".[$*]"
-	touch $@
+	@touch $@
 
 $(VENV)/.built: $(LIBRARY_INPUTS) | $(VENV)/.created
-	$(RUN) VOXLOSS_BUILD=$(VOXLOSS_BUILD) python setup.py --quiet build_ext --inplace
-	touch $@
+	@echo "Compiling the kernels; the output is in $(VENV)/build.log"
+	@$(RUN) VOXLOSS_BUILD=$(VOXLOSS_BUILD) python setup.py build_ext --inplace \
+		>$(VENV)/build.log 2>&1 || { cat $(VENV)/build.log; exit 1; }
+	@sed -n '/^voxloss: /p' $(VENV)/build.log
+	@touch $@

@@ -56,7 +56,8 @@ bool fold_axes(Problem& problem, const Axis (&axes)[kCount]) {
     if (folded.input.planar()) return operand.planar();
     return operand.channels_last(folded.classes) || (operand.planar() && operand.class_stride == 0);
   };
-  if (!folded.input.planar() && !folded.input.channels_last(folded.classes)) return false;
+  const bool gapless = folded.input.planar() || folded.input.channels_last(folded.classes);
+  if (folded.input.present() && !gapless) return false;
   if (folded.output.present() && !laid_out_like_input(folded.output)) return false;
   problem = folded;
   return true;

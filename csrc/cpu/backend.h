@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "core/backend.h"
+#include "cpu/routine.h"
+
+namespace voxloss::cpu {
+
+// Shares a problem out among threads and adds up their sums, for one instruction set's routines.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const char* name, RoutineChooser choose) : name_(name), choose_(choose) {}
+
+  const char* name() const override { return name_; }
+  void forward(const Problem&, const Reduction&, const Suspect&, Runtime&) const override;
+  void backward(const Problem&, const Upstream&, Runtime&) const override;
+  void ratio(const Ratio&, Runtime&) const override;
+  void weigh(const Problem&, const Reduction&, const Suspect&, Runtime&) const override;
+  void count(const Counts&, const Suspect&, Runtime&) const override;
+  void predict(const Problem&, Runtime&) const override;
+
+ private:
+  const char* name_;
+  RoutineChooser choose_;
+};
+
+// Those that this processor runs, slowest first.
+const std::vector<const Backend*>& backends();
+
+}  // namespace voxloss::cpu

@@ -1,0 +1,59 @@
+// What each instruction set's file offers. Such a file includes this before it raises its target,
+// so everything that it shares with other files, the standard library too, stays baseline code.
+#pragma once
+
+#include <math.h>
+
+#include <stdlib.h>
+#include <cstddef>
+#include <initializer_list>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "core/finish.h"
+#include "core/problem.h"
+
+namespace voxloss::cpu {
+
+enum class Work { kForward, kBackward, kWeigh, kCount, kPredict };
+
+struct Job {
+  const Problem& problem;
+  const Upstream* upstream = nullptr;  // kBackward
+  const Counts* counts = nullptr;      // kCount
+};
+
+// Voxels [begin, end) of one sample. `begin` is a multiple of the routine's tile.
+struct Span {
+  int64_t sample, begin, end;
+};
+
+// A routine adds to these.
+struct Partial {
+  double* totals;  // At kLossTotal and kMassTotal.
+  double* sums;    // [kOverlapSums, classes], if the form overlaps and for kCount.
+};
+
+struct Routine {
+  void (*run)(const Job&, Span, void* scratch, Partial);
+  size_t scratch_bytes;
+  int64_t tile;
+  int64_t least_span;  // Shorter spans would not pay for their set-up.
+};
+
+using RoutineChooser = Routine (*)(Work, const Job&);
+
+namespace baseline {
+Routine choose(Work, const Job&);
+}
+namespace avx2 {
+Routine choose(Work, const Job&);
+}
+namespace avx512 {
+Routine choose(Work, const Job&);
+}
+
+}  // namespace voxloss::cpu

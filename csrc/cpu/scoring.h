@@ -1,0 +1,280 @@
+// Predictions, and their counts against a target.
+#pragma once
+
+#include "core/element.h"
+#include "cpu/softmax.h"
+#include "cpu/targets.h"
+
+namespace voxloss::cpu::VOX_ISA {
+
+// Whole numbers add up to the same in any order, so threads may share the confusion counts.
+VOX_INLINE void add_atomically(int64_t& cell, int64_t count) {
+  if (count != 0) __atomic_fetch_add(&cell, count, __ATOMIC_RELAXED);
+}
+
+// One class of several.
+template <class Real>
+class Argmax {
+  using V = Vec<Real>;
+  static constexpr int kWidth = kLanes<Real>;
+  static constexpr int kMostClassesInTable = 256;
+
+ public:
+  Argmax(const Problem& problem, Arena& arena)
+      : problem_(problem),
+        cells_(problem.classes <= kMostClassesInTable ? problem.classes * problem.classes : 0),
+        // Neighbours often share a cell. Copies keep their additions from waiting on each other.
+        copies_(cells_ <= 1024 ? 4 : 1),
+        stage_(problem, arena),
+        buffer_(stage_.take_rows(arena)),
+        codes_(arena.take<int32_t>(tile())),
+        predicted_(arena.take<int32_t>(tile())),
+        table_(arena.take<int64_t>(cells_ * copies_)) {
+    for (Real** row : {&map_, &top_, &picked_, &partition_, &pending_, &v_}) {
+      *row = stage_.take_row(arena);
+    }
+  }
+
+  int tile() const { return stage_.tile(); }
+  int64_t least_span() const { return cells_; }
+
+  void predict(const Job&, Span span, Partial) {
+    const Operand& labels = problem_.output;
+    for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
+      const Tile tile = tile_at<Real>(span, voxel, this->tile());
+      find_best<false>(tile);
+      const int64_t offset = labels.offset(span.sample, 0, voxel);
+      const auto copy_to = [count = tile.count, from = predicted_](auto* to) {
+        for (int i = 0; i < count; ++i) to[i] = std::remove_pointer_t<decltype(to)>(from[i]);
+      };
+      if (labels.dtype == DType::kUInt8) copy_to(labels.at<uint8_t>(offset));
+      if (labels.dtype == DType::kInt16) copy_to(labels.at<int16_t>(offset));
+      if (labels.dtype == DType::kInt32) copy_to(labels.at<int32_t>(offset));
+    }
+  }
+
+  void count(const Job& job, Span span, Partial partial) {
+    const InputKind kind = job.counts->kind;
+    const int64_t classes = problem_.classes;
+    const auto record = [&](int64_t actual, int64_t predicted, int64_t count) {
+      add_atomically(job.counts->confusion[actual * classes + predicted], count);
+      const auto real = static_cast<double>(count);
+      if (actual == predicted) partial.sums[kIntersection * classes + actual] += real;
+      partial.sums[kPredicted * classes + predicted] += real;
+      partial.sums[kActual * classes + actual] += real;
+    };
+    const bool tabled = cells_ != 0 && 8 * (span.end - span.begin) >= cells_;
+    int64_t* const table = table_;
+    const int64_t cells = cells_, copies = copies_;
+    if (tabled) fill<int64_t>(table, 0, static_cast<int>(cells * copies), 0);
+
+    for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
+      const Tile tile = tile_at<Real>(span, voxel, this->tile());
+      read_codes(problem_.target, tile, problem_.rule, codes_);
+      weigh(tile);
+      if (kind == InputKind::kLabels) {
+        read_codes(problem_.input, tile, LabelRule{problem_.rule.classes}, predicted_);
+      } else {
+        find_best<true>(tile);
+        kind == InputKind::kLogits ? exponentiate(tile) : check_probabilities(tile);
+      }
+      sum_losses(kind, tile.padded, partial);
+      // A weight above 0 vouches for both codes: a bad one has made it NaN.
+      const int32_t *const actual = codes_, *const predicted = predicted_;
+      const Real* const v = v_;
+      for (int i = 0; i < tile.count; ++i) {
+        if (!(v[i] > 0)) continue;
+        if (tabled) {
+          ++table[(actual[i] * classes + predicted[i]) * copies + (i & (copies - 1))];
+        } else {
+          record(actual[i], predicted[i], 1);
+        }
+      }
+    }
+
+    for (int64_t cell = 0; tabled && cell < cells; ++cell) {
+      int64_t count = 0;
+      for (int64_t copy = 0; copy < copies; ++copy) count += table[cell * copies + copy];
+      if (count != 0) record(cell / classes, cell % classes, count);
+    }
+  }
+
+ private:
+  void weigh(const Tile& tile) {
+    const Real* const map = read_row(problem_.voxel_weight, tile, 0, map_);
+    const Lookahead next_labels(problem_.target, 1, tile, this->tile());
+    for (int i = 0; i < tile.padded; i += kWidth) {
+      next_labels.touch(i);
+      store(v_ + i, labelled_weight(load(map + i), load_codes<Real>(codes_ + i)));
+    }
+  }
+
+  // Calls use(chunk) with its rows in x_. After the first time, a lone chunk is there already.
+  template <class Use>
+  void for_each_chunk(const Tile& tile, bool first_time, Use use) {
+    for (int64_t first = 0; first < problem_.classes; first += stage_.chunk_size()) {
+      const Chunk chunk = stage_.chunk_at(first);
+      if (first_time || !stage_.one_chunk()) x_ = stage_.read(problem_.input, tile, chunk, buffer_);
+      use(chunk);
+    }
+  }
+
+  // Leaves each voxel's best class and its value, and with kPick the value at its label.
+  template <bool kPick>
+  VOX_NOINLINE void find_best(const Tile& tile) {
+    fill_vectors(top_, tile.padded, -kInfinity<Real>);
+    fill_vectors(picked_, tile.padded, Real{0});
+    fill(predicted_, 0, tile.padded, 0);
+    const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
+    for_each_chunk(tile, true, [&](Chunk chunk) {
+      const Rows<const Real> x = x_;
+      const int32_t* const codes = codes_;
+      int32_t* const predicted = predicted_;
+      Real *const top = top_, *const picked = picked_;
+      for (int c = 0; c < chunk.count; ++c) {
+        const Ints<Real> cls = Ints<Real>{} + static_cast<int32_t>(chunk.first + c);
+        const Lookahead ahead = next.row(chunk.first + c);
+        for (int i = 0, voxels = tile.padded; i < voxels; i += kWidth) {
+          if (!kPick) ahead.touch(i);
+          const V value = load(x[c] + i), best = load(top + i);
+          const Ints<Real> wins = beats(value, best);
+          store(top + i, wins ? value : best);
+          store_codes<Real>(predicted + i, wins ? cls : load_codes<Real>(predicted + i));
+        }
+      }
+      for (int i = 0; kPick && i < tile.count; ++i) {
+        const int64_t c = codes[i] - chunk.first;
+        if (c >= 0 && c < chunk.count) picked[i] = x[c][i];
+      }
+    });
+  }
+
+  VOX_NOINLINE void exponentiate(const Tile& tile) {
+    fill_vectors(partition_, tile.padded, Real{0});
+    fill_vectors(pending_, tile.padded, Real{0});
+    const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
+    for_each_chunk(tile, false, [&](Chunk chunk) {
+      for (int c = 0; c < chunk.count; ++c) {
+        const Lookahead ahead = next.row(chunk.first + c);
+        exponentiate_row(x_[c], top_, tile.padded, pending_, [&](int64_t i, V) { ahead.touch(i); });
+      }
+      absorb(pending_, partition_, tile.padded);
+    });
+  }
+
+  void check_probabilities(const Tile& tile) {
+    const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
+    for_each_chunk(tile, false, [&](Chunk chunk) {
+      for (int c = 0; c < chunk.count; ++c) {
+        for (int i = 0; i < tile.padded; i += kWidth) {
+          next.row(chunk.first + c).touch(i);
+          store(v_ + i, unless_bad(load(v_ + i), not_probability(load(x_[c] + i))));
+        }
+      }
+    });
+  }
+
+  void sum_losses(InputKind kind, int voxels, Partial partial) {
+    V loss{}, mass{};
+    for (int i = 0; i < voxels; i += kWidth) {
+      V v = load(v_ + i), each{};
+      if (kind == InputKind::kLabels) {
+        v = unless_bad(v, load_codes<Real>(predicted_ + i) < 0);
+        store(v_ + i, v);
+      } else if (kind == InputKind::kLogits) {
+        each = LabelledVoxel<V>{v, {}, load(picked_ + i) - load(top_ + i), load(partition_ + i)}
+                   .surprise();
+      } else {
+        each = clamped_surprise(load(picked_ + i));
+      }
+      loss += if_counted(v, v * each);
+      mass += v;
+    }
+    partial.totals[kLossTotal] += sum_lanes(loss);
+    partial.totals[kMassTotal] += sum_lanes(mass);
+  }
+
+  const Problem& problem_;
+  const int64_t cells_, copies_;
+  const Stage<Real> stage_;
+  const Rows<Real> buffer_;
+  Rows<const Real> x_{};
+  int32_t *const codes_, *const predicted_;
+  int64_t* const table_;
+  Real *map_, *top_, *picked_, *partition_, *pending_, *v_;
+};
+
+// Each class for itself.
+template <class Real>
+class Thresholder {
+  using V = Vec<Real>;
+
+ public:
+  Thresholder(const Problem& problem, Arena& arena)
+      : problem_(problem),
+        stage_(problem, arena),
+        targets_(problem, stage_, arena),
+        buffer_(stage_.take_rows(arena)) {}
+
+  int tile() const { return stage_.tile(); }
+  int64_t least_span() const { return 0; }
+
+  void count(const Job& job, Span span, Partial partial) {
+    for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
+      const Tile tile = tile_at<Real>(span, voxel, this->tile());
+      const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
+      targets_.begin_tile(tile);
+      for (int64_t first = 0; first < problem_.classes; first += stage_.chunk_size()) {
+        const Chunk chunk = stage_.chunk_at(first);
+        const Rows<const Real> x = stage_.read(problem_.input, tile, chunk, buffer_);
+        targets_.begin_chunk(tile, chunk);
+        for (int c = 0; c < chunk.count; ++c) {
+          count_row(*job.counts, x[c], targets_.row(tile, chunk, c), next.row(first + c),
+                    tile.padded, partial);
+        }
+      }
+    }
+  }
+
+ private:
+  void count_row(const Counts& counts, const Real* x, const TargetRow<Real> target,
+                 const Lookahead ahead, int voxels, Partial partial) const {
+    const InputKind kind = counts.kind;
+    V loss{}, mass{};
+    Ints<Real> all{}, said{}, were{}, both{};  // A true lane is -1, so these count down.
+    for (int i = 0; i < voxels; i += kLanes<Real>) {
+      ahead.touch(i);
+      const V value = load(x + i);
+      const auto lanes = target.at(i);
+      const V v = scored_weight(kind, lanes.v, value, lanes.t);
+      loss += if_counted(v, v * scored_loss(kind, value, lanes.t));
+      mass += v;
+      const Ints<Real> counted = v > Real{0};
+      const Ints<Real> predicted = counted & is_positive(kind, value);
+      const Ints<Real> actual = counted & is_positive(InputKind::kProbabilities, lanes.t);
+      all += counted;
+      said += predicted;
+      were += actual;
+      both += predicted & actual;
+    }
+    partial.totals[kLossTotal] += sum_lanes(loss);
+    partial.totals[kMassTotal] += sum_lanes(mass);
+    const double counted = -sum_lanes(all), hits = -sum_lanes(both);
+    const double predicted = -sum_lanes(said), actual = -sum_lanes(were);
+    partial.sums[kIntersection * problem_.classes + target.cls] += hits;
+    partial.sums[kPredicted * problem_.classes + target.cls] += predicted;
+    partial.sums[kActual * problem_.classes + target.cls] += actual;
+    const double cells[4] = {counted - predicted - actual + hits, predicted - hits, actual - hits,
+                             hits};
+    for (int k = 0; k < 4; ++k) {
+      add_atomically(counts.confusion[int64_t{target.cls} * 4 + k], static_cast<int64_t>(cells[k]));
+    }
+  }
+
+  const Problem& problem_;
+  const Stage<Real> stage_;
+  Targets<Real> targets_;
+  const Rows<Real> buffer_;
+};
+
+}  // namespace voxloss::cpu::VOX_ISA

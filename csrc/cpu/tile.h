@@ -1,0 +1,95 @@
+// Kernels work on tiles: a few hundred neighbouring voxels of one sample, a row for each class.
+#pragma once
+
+#include "cpu/vector_math.h"
+
+namespace voxloss::cpu::VOX_ISA {
+
+// Beyond this, a tile's classes are taken in several chunks.
+inline constexpr int kMostClassesInTile = 512;
+
+// Rows are padded to a multiple of this, with voxels that do not count.
+template <class Real>
+inline constexpr int kPadding = 2 * kLanes<Real>;
+
+struct Tile {
+  int64_t sample, voxel;
+  int count, padded;
+};
+
+template <class Real>
+VOX_INLINE Tile tile_at(const Span& span, int64_t voxel, int size) {
+  const int count = static_cast<int>(least<int64_t>(size, span.end - voxel));
+  return {span.sample, voxel, count, round_up(count, kPadding<Real>)};
+}
+
+// Short enough for the tile to stay in L1, but no shorter than memory likes its runs.
+inline int tile_size(const Problem& problem) {
+  static const int kElements = getenv("TE") ? atoi(getenv("TE")) : 4096;
+  static const int kLeast = getenv("TL") ? atoi(getenv("TL")) : 64;
+  static const int kMost = getenv("TM") ? atoi(getenv("TM")) : 256;
+  const int64_t fitting = least<int64_t>(kElements / problem.classes / 64 * 64, kMost);
+  return static_cast<int>(
+      least(greatest<int64_t>(fitting, kLeast), round_up<int64_t>(problem.voxels, 32)));
+}
+
+// Hands out a thread's scratch memory in whole cache lines. Without memory, it only counts.
+struct Arena {
+  char* memory;
+  size_t used = 0;
+
+  template <class T>
+  T* take(int64_t count) {
+    T* piece = memory ? reinterpret_cast<T*>(memory + used) : nullptr;
+    used += round_up<size_t>(count * sizeof(T), 64);
+    return piece;
+  }
+};
+
+template <class Real>
+struct Rows {
+  Real* first;
+  int64_t pitch;
+
+  VOX_INLINE Real* operator[](int64_t row) const { return first + row * pitch; }
+};
+
+// Prefetches an operand's next tile, a piece at a time from inside the loops that compute most, so
+// that memory and arithmetic overlap. The hardware alone cannot follow a stream for every class.
+class Lookahead {
+ public:
+  VOX_INLINE Lookahead(const Operand& operand, int64_t classes, const Tile& tile, int size) {
+    const int bytes = size_of(operand.dtype);
+    const bool interleaved = operand.channels_last(classes);
+    if (!operand.present() || !(interleaved || operand.planar())) {
+      address_ = reinterpret_cast<uintptr_t>(&kVectorBytes);  // Anything that stays cached.
+      return;
+    }
+    address_ = reinterpret_cast<uintptr_t>(operand.data) +
+               operand.offset(tile.sample, 0, tile.voxel + size) * bytes;
+    row_bytes_ = (interleaved ? size : operand.class_stride) * bytes;
+    element_bytes_ = bytes;
+  }
+
+  VOX_INLINE Lookahead row(int64_t cls) const {
+    Lookahead moved = *this;
+    moved.address_ += cls * row_bytes_;
+    return moved;
+  }
+
+  // Call once for each vector of a row.
+  VOX_INLINE void touch(int64_t i) const {
+    const uintptr_t address = address_ + i * element_bytes_;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    // Only here can one vector's worth of elements fill two cache lines.
+    if (kVectorBytes == 64 && element_bytes_ == 8) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
+    }
+  }
+
+ private:
+  uintptr_t address_;
+  int64_t row_bytes_ = 0, element_bytes_ = 0;
+};
+
+}  // namespace voxloss::cpu::VOX_ISA

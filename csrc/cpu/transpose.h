@@ -1,0 +1,114 @@
+// Between channels-last memory, [voxel][class], and a tile's rows. `voxels` is a multiple of the
+// lanes, and nothing outside voxels * classes elements is touched.
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace voxloss::cpu::VOX_ISA {
+namespace pattern {
+
+constexpr int kWidth = kLanes<float>;
+
+// Within each group of four lanes, interleaves runs of kRun from the low or high halves of a and b.
+template <int kRun, bool kHigh>
+struct Zip {
+  static constexpr int at(int lane) {
+    const int within = lane % 4;
+    return within / kRun % 2 * kWidth + lane - within + (kHigh ? 2 : 0) +
+           (kRun == 1 ? within / 2 : within % 2);
+  }
+};
+
+// Vector kWhich of a transpose of two or three vectors, as indices into all of them end to end.
+template <int kClasses, bool kToRows, int kWhich>
+struct Gather {
+  static constexpr int source(int lane) {
+    const int flat = kWhich * kWidth + lane;
+    return kToRows ? lane * kClasses + kWhich : flat % kClasses * kWidth + flat / kClasses;
+  }
+  struct FirstTwo {
+    static constexpr int at(int lane) { return source(lane) % (2 * kWidth); }
+  };
+  struct Third {
+    static constexpr int at(int lane) {
+      return source(lane) < 2 * kWidth ? lane : source(lane) - kWidth;
+    }
+  };
+};
+
+}  // namespace pattern
+
+template <int kClasses, bool kToRows, int kWhich>
+VOX_INLINE Vec<float> gather(const Vec<float> (&in)[kClasses]) {
+  using Pattern = pattern::Gather<kClasses, kToRows, kWhich>;
+  const Vec<float> two = shuffle<typename Pattern::FirstTwo>(in[0], in[1]);
+  if constexpr (kClasses == 3) return shuffle<typename Pattern::Third>(two, in[2]);
+  return two;
+}
+
+// Two or three classes: whole vectors in, whole vectors out.
+template <int kClasses, bool kToRows>
+VOX_INLINE void transpose_few(float* interleaved, int voxels, Rows<float> rows) {
+  constexpr int kWidth = kLanes<float>;
+  for (int i = 0; i < voxels; i += kWidth) {
+    float* const near = interleaved + i * kClasses;
+    const int64_t from_step = kToRows ? kWidth : rows.pitch,
+                  to_step = kToRows ? rows.pitch : kWidth;
+    const float* from = kToRows ? near : rows.first + i;
+    float* to = kToRows ? rows.first + i : near;
+    Vec<float> in[kClasses];
+    for (int k = 0; k < kClasses; ++k) in[k] = load(from + k * from_step);
+    store(to, gather<kClasses, kToRows, 0>(in));
+    store(to + to_step, gather<kClasses, kToRows, 1>(in));
+    if constexpr (kClasses == 3) store(to + 2 * to_step, gather<kClasses, kToRows, 2>(in));
+  }
+}
+
+// Transposes each 4 x 4 block that lies in the same four lanes of four vectors.
+VOX_INLINE void transpose_quads(Vec<float> (&v)[4]) {
+  using pattern::Zip;
+  const Vec<float> a = shuffle<Zip<1, false>>(v[0], v[1]), b = shuffle<Zip<1, true>>(v[0], v[1]);
+  const Vec<float> c = shuffle<Zip<1, false>>(v[2], v[3]), d = shuffle<Zip<1, true>>(v[2], v[3]);
+  v[0] = shuffle<Zip<2, false>>(a, c);
+  v[1] = shuffle<Zip<2, true>>(a, c);
+  v[2] = shuffle<Zip<2, false>>(b, d);
+  v[3] = shuffle<Zip<2, true>>(b, d);
+}
+
+// Four classes at a time. The last four overlap those before, which leaves no remainder.
+template <bool kToRows>
+VOX_INLINE void transpose_many(float* interleaved, int64_t classes, int voxels, Rows<float> rows) {
+  for (int i = 0; i < voxels; i += kLanes<float>) {
+    for (int64_t next = 0; next < classes; next += 4) {
+      const int64_t cls = least(next, classes - 4);
+      float* const near = interleaved + i * classes + cls;
+      Vec<float> v[4];
+      for (int k = 0; k < 4; ++k) {
+        v[k] = kToRows ? load_quads(near + k * classes, 4 * classes) : load(rows[cls + k] + i);
+      }
+      transpose_quads(v);
+      for (int k = 0; k < 4; ++k) {
+        if (kToRows) store(rows[cls + k] + i, v[k]);
+        if (!kToRows) store_quads(near + k * classes, 4 * classes, v[k]);
+      }
+    }
+  }
+}
+
+template <bool kToRows, class Real>
+VOX_NOINLINE void transpose(Real* interleaved, int classes, int voxels, Rows<Real> rows) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (classes == 2) return transpose_few<2, kToRows>(interleaved, voxels, rows);
+    if (classes == 3) return transpose_few<3, kToRows>(interleaved, voxels, rows);
+    transpose_many<kToRows>(interleaved, classes, voxels, rows);
+  } else {
+    for (int cls = 0; cls < classes; ++cls) {
+      for (int i = 0; i < voxels; ++i) {
+        if (kToRows) rows[cls][i] = interleaved[i * classes + cls];
+        if (!kToRows) interleaved[i * classes + cls] = rows[cls][i];
+      }
+    }
+  }
+}
+
+}  // namespace voxloss::cpu::VOX_ISA

@@ -1,0 +1,137 @@
+"""The one differentiable pass over the input that every loss is built on."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _formulas, _inplace, _kernels
+from ._derivatives import differentiate, kernels_suffice
+from ._kernels import OPERANDS_SCHEMA
+from ._library import composite_op, opaque_op
+from ._routing import is_reference_only, uses_reference
+from ._spec import SPEC_SCHEMA, Activation, Plan, Spec, Sums, Term, uses_softmax
+
+_TENSORS_SCHEMA = f"{OPERANDS_SCHEMA}, Tensor? denominator"
+
+# How the Function reaches the kernels. Compiled graphs need functional ops; eager calls save the
+# extra dispatch.
+_EAGER, _OVERWRITE, _TRACED = range(3)
+
+
+def _plan(arguments: tuple[Any, ...]) -> Plan:
+    """From the five tensors after the input, followed by the Spec's fields."""
+    return Plan(Spec(*arguments[5:]), *arguments[:5])
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _as_sums(present: list[Tensor], spec: Spec) -> Sums:
+    return Sums(
+        None if spec.term == Term.OFF else present[0],
+        None if spec.activation == Activation.OFF else present[-1],
+    )
+
+
+_forward_op = opaque_op(
+    f"_forward({_TENSORS_SCHEMA}, {SPEC_SCHEMA}) -> Tensor[]",
+    lambda input, *rest: _present(*_kernels.forward(input, _plan(rest))),
+)
+_backward_op = opaque_op(
+    f"_backward(Tensor totals, Tensor? d_pointwise, Tensor? d_overlap, {_TENSORS_SCHEMA}, "
+    f"{SPEC_SCHEMA}) -> Tensor",
+    lambda totals, d_pointwise, d_overlap, input, *rest: _kernels.backward(
+        input, _plan(rest), totals, d_pointwise, d_overlap
+    ),
+)
+
+
+class FusedLoss(torch.autograd.Function):
+    """Takes the mode, the Spec, the input and the rest of the Plan. Returns the two Sums."""
+
+    @staticmethod
+    def forward(ctx: Any, mode: int, spec: Spec, input: Tensor, *rest: Any) -> tuple[Any, Any]:
+        if mode == _TRACED:
+            totals, *present = _forward_op(input, *rest, *spec)
+            pointwise, overlap = _as_sums(present, spec)
+        else:
+            totals, pointwise, overlap = _kernels.forward(input, Plan(spec, *rest))
+        ctx.save_for_backward(totals, input, *rest)
+        ctx.set_materialize_grads(False)
+        ctx.mode, ctx.spec = mode, spec
+        return pointwise, overlap
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        totals, input, *rest = ctx.saved_tensors
+        spec = ctx.spec
+        wanted = list(ctx.needs_input_grad[2:])
+        gradients: list[Tensor | None] = [None] * len(wanted)
+        if upstream[0] is None and upstream[1] is None:
+            return None, None, *gradients
+
+        fused = wanted[0] and kernels_suffice(upstream)
+        wanted[0] = wanted[0] and not fused
+        if any(wanted):  # First, because the kernel may overwrite the input.
+            gradients = differentiate(
+                lambda x, *others: _formulas.sums(x, Plan(spec, *others), raises=False),
+                [input, *rest],
+                wanted,
+                upstream,
+            )
+        if fused and ctx.mode == _TRACED:
+            gradients[0] = _backward_op(totals, *upstream, input, *rest, *spec)
+        elif fused:
+            overwrite = ctx.mode == _OVERWRITE
+            if overwrite:
+                torch.autograd.graph.increment_version(input)
+                overwrite = not _inplace.shares_storage(input, (*rest, *upstream))
+            plan = Plan(spec, *rest)
+            gradients[0] = _kernels.backward(input, plan, totals, *upstream, overwrite=overwrite)
+        return None, None, *gradients
+
+
+def warn_of_one_class(classes: int, spec: Spec) -> None:
+    if uses_softmax(spec) and classes == 1:
+        warnings.warn(
+            "input has one channel, so its softmax is always 1 and its cross-entropy always 0; "
+            "for one foreground class use a sigmoid loss such as BCEWithLogitsLoss",
+            stacklevel=5,
+        )
+
+
+def _run(input: Tensor, plan: Plan, mode: int) -> Sums:
+    if input.dim() > 1:
+        warn_of_one_class(input.shape[1], plan.spec)
+    if uses_reference(input):
+        return _formulas.sums(input, plan)
+    if mode == _OVERWRITE and not _inplace.permits(input):
+        mode = _EAGER
+    return Sums(*FusedLoss.apply(mode, plan.spec, input, *plan[1:]))  # type: ignore[no-untyped-call]
+
+
+_sums_op = composite_op(
+    f"sums({_TENSORS_SCHEMA}, {SPEC_SCHEMA}) -> Tensor[]",
+    lambda input, *rest: _present(*_run(input, _plan(rest), _TRACED)),
+)
+
+
+def sums(input: Tensor, plan: Plan, inplace_backward: bool = False) -> Sums:
+    """The pointwise term and the overlap sums of a checked call."""
+    if torch.compiler.is_compiling():
+        if is_reference_only():  # The op would run after the block has ended.
+            return _formulas.sums(input, plan)
+        return _as_sums(_sums_op(input, *plan[1:], *plan.spec), plan.spec)
+    return _run(input, plan, _OVERWRITE if inplace_backward else _EAGER)
+
+
+def pointwise(input: Tensor, plan: Plan, inplace_backward: bool = False) -> Tensor:
+    """The loss of a plan that has only a pointwise term."""
+    loss = sums(input, plan, inplace_backward).pointwise
+    assert loss is not None
+    return loss

@@ -1,0 +1,162 @@
+"""The drop-in losses as modules. Each subclasses torch's, and has the same state_dict."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor, nn
+
+from . import _plans
+from ._arguments import Denominator
+from ._fusable import Fusable
+from ._spec import Plan, Term
+
+
+class _DropIn(Fusable):
+    """What the three add to torch's modules."""
+
+    denominator: Denominator
+    if_empty: float
+
+    def _configure(self, denominator: Denominator, if_empty: float, inplace_backward: bool) -> None:
+        self.denominator = denominator
+        self.if_empty = if_empty
+        self.inplace_backward = inplace_backward
+
+    def _denominator(self, given: Denominator) -> Denominator:
+        return self.denominator if given is None else given
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        voxel_weight: Tensor | None = None,
+        *,
+        denominator: Denominator = None,
+    ) -> Tensor:
+        """A `denominator` given here replaces the constructor's for this call."""
+        return self._evaluate(input, target, voxel_weight, denominator)
+
+
+class CrossEntropyLoss(_DropIn, nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss`, fused, and with a `voxel_weight` map in `forward`.
+
+    See `voxloss.cross_entropy` for the added arguments and the hazards of `inplace_backward`.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        denominator: Denominator = None,
+        if_empty: float = math.nan,
+        inplace_backward: bool = False,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self._configure(denominator, if_empty, inplace_backward)
+
+    def _plan(
+        self,
+        input: Tensor,
+        target: Tensor,
+        voxel_weight: Tensor | None = None,
+        denominator: Denominator = None,
+    ) -> Plan:
+        options = (self.weight, self.ignore_index, self.reduction, self.label_smoothing)
+        return _plans.cross_entropy(
+            input, target, *options, voxel_weight, self._denominator(denominator), self.if_empty
+        )
+
+    def _evaluate(
+        self,
+        input: Tensor,
+        target: Tensor,
+        voxel_weight: Tensor | None = None,
+        denominator: Denominator = None,
+    ) -> Tensor:
+        if isinstance(input, Tensor) and input.dim() == 1:
+            input, target = _plans.as_batch_of_one(input, target)
+            return super()._evaluate(input, target, voxel_weight, denominator).reshape(())
+        return super()._evaluate(input, target, voxel_weight, denominator)
+
+
+class _Binary(_DropIn):
+    _term: int
+    weight: Tensor | None
+    reduction: str
+    ignore_index: int | None
+
+    def _plan(
+        self,
+        input: Tensor,
+        target: Tensor,
+        voxel_weight: Tensor | None = None,
+        denominator: Denominator = None,
+    ) -> Plan:
+        pos_weight = self.pos_weight if isinstance(self, nn.BCEWithLogitsLoss) else None
+        options = (self.weight, pos_weight, self.ignore_index, self.reduction)
+        return _plans.binary_cross_entropy(
+            self._term,
+            input,
+            target,
+            *options,
+            voxel_weight,
+            self._denominator(denominator),
+            self.if_empty,
+        )
+
+
+class BCEWithLogitsLoss(_Binary, nn.BCEWithLogitsLoss):
+    """`torch.nn.BCEWithLogitsLoss`, fused, with `ignore_index` and a `voxel_weight` map.
+
+    See `voxloss.cross_entropy` for the added arguments and the hazards of `inplace_backward`.
+    """
+
+    _term = Term.SIGMOID
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+        *,
+        ignore_index: int | None = None,
+        denominator: Denominator = None,
+        if_empty: float = math.nan,
+        inplace_backward: bool = False,
+    ) -> None:
+        super().__init__(weight, size_average, reduce, reduction, pos_weight)
+        self.ignore_index = ignore_index
+        self._configure(denominator, if_empty, inplace_backward)
+
+
+class BCELoss(_Binary, nn.BCELoss):
+    """`torch.nn.BCELoss`, on probabilities, fused, with `ignore_index` and a `voxel_weight` map.
+
+    See `voxloss.cross_entropy` for the added arguments and the hazards of `inplace_backward`.
+    """
+
+    _term = Term.PROBABILITY
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        *,
+        ignore_index: int | None = None,
+        denominator: Denominator = None,
+        if_empty: float = math.nan,
+        inplace_backward: bool = False,
+    ) -> None:
+        super().__init__(weight, size_average, reduce, reduction)
+        self.ignore_index = ignore_index
+        self._configure(denominator, if_empty, inplace_backward)

@@ -1,0 +1,82 @@
+"""The reference's reading of targets and maps: which voxels count, and which values are bad."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._faults import Fault, report
+from ._spec import Plan, Term, real_dtype, uses_softmax
+
+
+class Screened(NamedTuple):
+    """Tensors of the input's rank that broadcast against it."""
+
+    target: Tensor  # Dense and real, or int64 labels. 0 where ignored or bad.
+    usable: Tensor  # The target is neither ignored nor bad.
+    ignored: Tensor
+    v: Tensor  # 0 where ignored, NaN at a bad value that was not raised.
+
+
+def with_class_axis(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor.unsqueeze(1)
+
+
+def comparable(labels: Tensor) -> Tensor:
+    """`labels` in a dtype that torch can compare with any class or ignore_index."""
+    return labels.to(real_dtype(labels)) if labels.is_floating_point() else labels.long()
+
+
+def is_label(labels: Tensor, classes: int) -> Tensor:
+    in_range = (labels >= 0) & (labels < classes)
+    return in_range & (labels == labels.floor()) if labels.is_floating_point() else in_range
+
+
+def is_probability(values: Tensor) -> Tensor:
+    return (values >= 0) & (values <= 1)
+
+
+def screen(input: Tensor, plan: Plan, raises: bool = True) -> Screened:
+    spec, rank, real = plan.spec, input.dim(), real_dtype(input)
+    classes = input.shape[1] if rank > 1 else 1
+    target = with_class_axis(plan.target, rank)
+    target = target.to(real) if spec.dense else comparable(target)
+    if spec.ignore_index is None:
+        ignored = torch.zeros_like(target, dtype=torch.bool)
+    else:
+        ignored = target == spec.ignore_index
+    if plan.voxel_weight is None:
+        given = input.new_ones([1] * rank, dtype=real)
+    else:
+        given = with_class_axis(plan.voxel_weight, rank).to(real)
+    counted = ~ignored & (given != 0)
+
+    suspects: list[tuple[int, Tensor, Tensor]] = []  # Kind, values, and where they are wrong.
+    if not spec.dense:
+        suspects.append((Fault.LABEL, plan.target, ~is_label(target, classes)))
+    elif not plan.target.is_floating_point():
+        suspects.append((Fault.BINARY_TARGET, plan.target, (target != 0) & (target != 1)))
+    elif spec.term == Term.PROBABILITY:
+        suspects.append((Fault.PROBABILITY_TARGET, plan.target, ~is_probability(target)))
+    usable = ~ignored & ~suspects[0][2] if suspects else ~ignored
+    if plan.voxel_weight is not None:
+        suspects.append((Fault.VOXEL_WEIGHT, plan.voxel_weight, ~((given >= 0) & given.isfinite())))
+    if spec.term == Term.PROBABILITY:
+        suspects.append((Fault.PROBABILITY_INPUT, input, ~is_probability(input)))
+
+    target = torch.where(usable, target, 0)
+    whole_voxels = spec.dense and uses_softmax(spec)  # One bad element spoils its voxel.
+    if whole_voxels:
+        usable, ignored = usable.all(1, keepdim=True), ignored.any(1, keepdim=True)
+    v = torch.where(usable, given, 0)
+    for kind, values, wrong in suspects:
+        if kind == Fault.LABEL:
+            wrong = wrong & counted.any(1, keepdim=True)
+        elif kind != Fault.VOXEL_WEIGHT:
+            wrong = wrong & counted
+        if raises:
+            wrong = report(wrong, values, kind, classes)
+        v = torch.where(wrong.any(1, keepdim=True) if whole_voxels else wrong, torch.nan, v)
+    return Screened(target if spec.dense else target.long(), usable, ignored, v)

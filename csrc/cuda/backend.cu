@@ -1,0 +1,65 @@
+// Which kernels serve which problem.
+#include "cuda/backend.h"
+#include "cuda/launchers.h"
+
+namespace voxloss::cuda {
+namespace {
+
+Partials sum_tiles(const Problem& problem, void* sums, Runtime& runtime) {
+  if (problem.samples == 0) return {};
+  if (const auto partials = try_softmax_forward(problem, sums, runtime)) return *partials;
+  if (const auto partials = try_elementwise_forward(problem, sums, runtime)) return *partials;
+  return general_forward(problem, sums, runtime);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  const char* name() const override { return "cuda"; }
+
+  void forward(const Problem& problem, const Reduction& reduction, const Suspect& suspect,
+               Runtime& runtime) const override {
+    finish_forward(sum_tiles(problem, reduction.sums, runtime), reduction, suspect, runtime);
+  }
+
+  void backward(const Problem& problem, const Upstream& upstream, Runtime& runtime) const override {
+    if (problem.samples == 0) return;
+    if (try_softmax_backward(problem, upstream, runtime)) return;
+    if (try_elementwise_backward(problem, upstream, runtime)) return;
+    general_backward(problem, upstream, runtime);
+  }
+
+  void ratio(const Ratio& ratio, Runtime& runtime) const override {
+    evaluate_ratio(ratio, runtime);
+  }
+
+  void weigh(const Problem& problem, const Reduction& reduction, const Suspect& suspect,
+             Runtime& runtime) const override {
+    const Partials partials = problem.samples == 0 ? Partials{} : weigh_labels(problem, runtime);
+    finish_forward(partials, reduction, suspect, runtime);
+  }
+
+  void count(const Counts& counts, const Suspect& suspect, Runtime& runtime) const override {
+    const Problem& problem = suspect.problem;
+    fill_with_zeros(counts.confusion, confusion_size(problem) * sizeof(int64_t), runtime.stream);
+    fill_with_zeros(counts.per_sample, per_sample_size(problem) * sizeof(int64_t), runtime.stream);
+    const auto count_tiles = problem.form.uses_softmax() ? count_softmax : count_sigmoid;
+    const Partials partials =
+        problem.samples == 0 ? Partials{} : count_tiles(problem, counts, runtime);
+    finish_counts(partials, counts, suspect, runtime);
+  }
+
+  void predict(const Problem& problem, Runtime& runtime) const override {
+    if (problem.samples > 0) predict_labels(problem, runtime);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CudaBackend instance;
+  return instance;
+}
+
+std::vector<int> architectures() { return {VOX_ARCHITECTURES}; }
+
+}  // namespace voxloss::cuda

@@ -1,0 +1,173 @@
+// Everything that kernels and launchers ask of the GPU and its runtime. tests/emulator has a second
+// version of this file, and of no other, with which the same sources run on a CPU.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+#include <cuda_runtime.h>
+
+#include "core/dtype.h"
+#include "cuda/hardware.h"
+#include "cuda/status.h"
+
+#define VOX_ARCHITECTURES __CUDA_ARCH_LIST__
+#define VOX_DEVICE __device__ __forceinline__
+#define VOX_COLD __device__ __noinline__
+#define VOX_UNROLL _Pragma("unroll")
+#define VOX_NO_UNROLL _Pragma("unroll 1")
+
+namespace voxloss::cuda {
+
+// ---- Threads. Grids and blocks have one dimension, and blocks are whole warps.
+
+VOX_DEVICE int thread_index() { return threadIdx.x; }
+VOX_DEVICE int block_size() { return blockDim.x; }
+VOX_DEVICE int block_index() { return blockIdx.x; }
+VOX_DEVICE int block_count() { return gridDim.x; }
+
+VOX_DEVICE void sync_block() { __syncthreads(); }
+
+// Every lane of the warp must take part.
+template <class T>
+VOX_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(0xffffffffu, value, lane_mask);
+}
+
+// ---- Global memory
+
+template <class T>
+VOX_DEVICE T load(const T* address) {
+  return *address;
+}
+
+template <class T>
+VOX_DEVICE void store(T* address, T value) {
+  *address = value;
+}
+
+VOX_DEVICE void atomic_add(int64_t* address, int64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(address), static_cast<unsigned long long>(value));
+}
+
+VOX_DEVICE bool atomic_replace(uint32_t* address, uint32_t expected, uint32_t value) {
+  return atomicCAS(address, expected, value) == expected;
+}
+
+// The host sees this thread's earlier writes before its later ones.
+VOX_DEVICE void fence_system() { __threadfence_system(); }
+
+// ---- Shared memory
+
+template <class T>
+VOX_DEVICE T* shared_address(SharedRegion region, int byte) {
+  extern __shared__ __align__(kPackBytes) unsigned char shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes + region.offset + byte);
+}
+
+template <class T>
+VOX_DEVICE T shared_load(SharedRegion region, int byte) {
+  return *shared_address<T>(region, byte);
+}
+
+template <class T>
+VOX_DEVICE void shared_store(SharedRegion region, int byte, T value) {
+  *shared_address<T>(region, byte) = value;
+}
+
+// Atomically, on a uint32_t.
+VOX_DEVICE void shared_increment(SharedRegion region, int byte) {
+  atomicAdd(shared_address<uint32_t>(region, byte), 1u);
+}
+
+// Copies one pack, from sm_80 on without registers. It has arrived after finish_copies.
+VOX_DEVICE void start_copy(SharedRegion region, int byte, const void* source) {
+  __pipeline_memcpy_async(shared_address<char>(region, byte), source, kPackBytes);
+}
+
+VOX_DEVICE void finish_copies() {
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+}
+
+// ---- Arithmetic. Each is one instruction of the special-function unit. The host branches exist
+// because core's formulas are compiled for both sides.
+
+// Within 2 ulps, and exactly 1 at 0. Subnormal results are 0.
+VOX_INLINE float approximate_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return ::exp2f(x);
+#endif
+}
+
+// Within 2 ulps outside [0.5, 2], but only within 2^-22 inside. A subnormal x counts as 0.
+VOX_INLINE float approximate_log2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return ::log2f(x);
+#endif
+}
+
+// Within 1 ulp, for a normal x and result.
+VOX_INLINE float approximate_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+// narrow<T> of two values at once, the first in the low half.
+VOX_DEVICE uint32_t narrow_pair(Tag<Float16>, float low, float high) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+VOX_DEVICE uint32_t narrow_pair(Tag<BFloat16>, float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// ---- Launching
+
+// The most blocks in a grid: a few waves on the largest GPUs. It is the same for every device, so
+// that the order of a sum depends on the problem alone.
+inline int block_budget() { return 2048; }
+
+// The most shared memory that a block can have on the current device.
+inline size_t shared_limit() {
+  int device = 0, bytes = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return bytes;
+}
+
+// A kernel is a struct of its arguments, with run() and launch bounds. They stay in constant
+// memory.
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kMaxThreads, Kernel::kMinBlocks)
+    run(const __grid_constant__ Kernel kernel) {
+  kernel.run();
+}
+
+template <class Kernel>
+void launch(const Kernel& kernel, LaunchShape shape, void* stream) {
+  if (shape.shared_bytes > kDefaultSharedBytes) {
+    // Always to the limit, so that another thread's launch cannot lower it under this one.
+    check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shared_limit())));
+  }
+  void* arguments[] = {const_cast<Kernel*>(&kernel)};
+  check(cudaLaunchKernel(run<Kernel>, shape.blocks, shape.threads, arguments, shape.shared_bytes,
+                         static_cast<cudaStream_t>(stream)));
+}
+
+inline void fill_with_zeros(void* address, size_t bytes, void* stream) {
+  if (bytes > 0) check(cudaMemsetAsync(address, 0, bytes, static_cast<cudaStream_t>(stream)));
+}
+
+}  // namespace voxloss::cuda

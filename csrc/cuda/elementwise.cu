@@ -1,0 +1,232 @@
+// Planar forms without a softmax. Classes do not interact, so each (sample, class) plane is a row
+// of its own, and a thread's overlap sums stay in registers.
+#include "core/finish.h"
+#include "cuda/launchers.h"
+#include "cuda/plane.h"
+
+namespace voxloss::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+// The forms in everyday use get kernels of their own, with the other formulas compiled away.
+template <Term kTerm, Activation kActivation = Activation::kOff>
+struct FixedForm {
+  static bool matches(const Problem& problem) {
+    return problem.first_class == 0 && problem.form.term == kTerm &&
+           problem.form.activation == kActivation && problem.form.moments == Moments::kLinear;
+  }
+  VOX_DEVICE static Form of(const Problem&, int64_t) {
+    return {kTerm, kActivation, Moments::kLinear};
+  }
+};
+
+struct AnyForm {
+  VOX_DEVICE static Form of(const Problem& problem, int64_t cls) {
+    return form_of_class(problem, cls);
+  }
+};
+
+// One plane's operands, and a thread's elements of one tile of it.
+template <class T, class Lanes>
+struct ElementReader {
+  using Real = RealFor<T>;
+  static constexpr int kCount = Lanes::kCount;
+
+  const Problem& problem;
+  Plane<Real, Lanes> plane;
+  Factor<Real, Lanes> weight, pos_weight;
+
+  VOX_DEVICE ElementReader(const Problem& posed, int64_t row)
+      : problem(posed),
+        plane(problem, row),
+        weight(problem.weight, plane.sample, plane.cls),
+        pos_weight(problem.pos_weight, plane.sample, plane.cls) {}
+
+  VOX_DEVICE T* address(const Operand& operand, const Lanes& lanes) const {
+    return operand.at<T>(row_offset(operand, plane.sample, plane.cls) + lanes.first);
+  }
+
+  VOX_DEVICE void read(const Lanes& lanes, Element<Real> (&elements)[kCount],
+                       bool (&ignored)[kCount]) const {
+    Raw<kCount> raw;
+    lanes.read(address(problem.input, lanes), raw);
+    Real t[kCount], v[kCount], weights[kCount], pos_weights[kCount];
+    plane.read(lanes, t, v, ignored);
+    weight.read(lanes, weights);
+    pos_weight.read(lanes, pos_weights);
+    VOX_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Real x = widen(Lanes::template get<T>(raw, i));
+      elements[i] = {x, t[i], v[i], weights[i], pos_weights[i], 0, 0};
+    }
+  }
+};
+
+template <class T, class Lanes, class Forms>
+struct ElementwiseForward {
+  using Real = RealFor<T>;
+  static constexpr int kCount = Lanes::kCount;
+  static constexpr int kMaxThreads = kThreads;
+  static constexpr int kMinBlocks = sizeof(T) == 8 ? 2 : 4;
+
+  Problem problem;
+  Numbers<Real> numbers;
+  Partials partials;
+  BlockSum block_sum;
+
+  VOX_DEVICE void run() const {
+    const Split& split = partials.split;
+    RunningSum<Real> loss, mass;
+    for (int64_t row = split.first_row(); row < split.rows; row += split.blocks) {
+      const ElementReader<T, Lanes> reader(problem, row);
+      const Form form = Forms::of(problem, reader.plane.cls);
+      RunningSum<Real> overlap[kOverlapSums];
+      VOX_NO_UNROLL
+      for (int64_t start = split.first_voxel(); start < problem.voxels; start += split.stride()) {
+        const Lanes lanes(start, thread_index(), problem.voxels);
+        if (lanes.has(0)) add_tile(reader, form, lanes, loss, mass, overlap);
+      }
+      if (!form.overlaps()) continue;
+      VOX_UNROLL
+      for (int sum = 0; sum < kOverlapSums; ++sum) {
+        const double total = block_sum(overlap[sum].total());
+        if (thread_index() == 0) partials.record_overlap<Real>(row, sum, 0, total, true, true);
+      }
+    }
+    partials.record_totals(block_sum, loss, mass);
+  }
+
+  VOX_DEVICE void add_tile(const ElementReader<T, Lanes>& reader, Form form, const Lanes& lanes,
+                           RunningSum<Real>& loss, RunningSum<Real>& mass,
+                           RunningSum<Real> (&overlap)[kOverlapSums]) const {
+    Element<Real> elements[kCount];
+    bool ignored[kCount];
+    reader.read(lanes, elements, ignored);
+    Real losses[kCount];
+    Real tile_loss = 0, tile_mass = 0;
+    Overlap<Real> tile_overlap{};
+    VOX_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      Element<Real>& el = elements[i];
+      if (form.term == Term::kProbability) el.v = probability_weight(el.v, el.x, el.t);
+      const auto sigmoid = Sigmoid<Real>::of(el.x);
+      losses[i] = element_loss(form, numbers, el, sigmoid);
+      tile_loss += losses[i];
+      tile_mass += mass_of(problem.mass, el.v, el.weight, ignored[i]);
+      if (!form.overlaps()) continue;
+      const Overlap<Real> part = element_overlap(form, el, sigmoid);
+      tile_overlap.intersection += part.intersection;
+      tile_overlap.predicted += part.predicted;
+      tile_overlap.actual += part.actual;
+    }
+    loss.add(tile_loss);
+    mass.add(tile_mass *
+             mass_share(form, Mass::kMultiplicity, Real{1}, reader.plane.cls, problem.first_class));
+    if (form.overlaps()) {
+      overlap[kIntersection].add(tile_overlap.intersection);
+      overlap[kPredicted].add(tile_overlap.predicted);
+      overlap[kActual].add(tile_overlap.actual);
+    }
+    const Operand& output = problem.output;
+    if (!output.present()) return;
+    const int64_t row = row_offset(output, reader.plane.sample, reader.plane.cls);
+    lanes.write(output.at<Real>(row + lanes.first), losses);
+  }
+};
+
+template <class T, class Lanes, class Forms>
+struct ElementwiseBackward {
+  using Real = RealFor<T>;
+  static constexpr int kCount = Lanes::kCount;
+  static constexpr int kMaxThreads = kThreads;
+  static constexpr int kMinBlocks = sizeof(T) == 8 ? 2 : 4;
+
+  Problem problem;
+  Numbers<Real> numbers;
+  Split split;
+  Upstream upstream;
+
+  VOX_DEVICE void run() const {
+    const auto shared = SharedUpstream<Real>::of(upstream, problem.form);
+    for (int64_t row = split.first_row(); row < split.rows; row += split.blocks) {
+      const ElementReader<T, Lanes> reader(problem, row);
+      const Factor<Real, Lanes> unreduced(problem.upstream, reader.plane.sample, reader.plane.cls);
+      const Form form = Forms::of(problem, reader.plane.cls);
+      const auto* slopes = static_cast<const Real*>(upstream.sums);
+      const Real d_intersection =
+          form.overlaps() ? load(slopes + kIntersection * split.rows + row) : 0;
+      const Real d_predicted = form.overlaps() ? load(slopes + kPredicted * split.rows + row) : 0;
+      VOX_NO_UNROLL
+      for (int64_t start = split.first_voxel(); start < problem.voxels; start += split.stride()) {
+        const Lanes lanes(start, thread_index(), problem.voxels);
+        if (!lanes.has(0)) break;
+        Element<Real> elements[kCount];
+        bool ignored[kCount];
+        Real d_loss[kCount], gradient[kCount];
+        reader.read(lanes, elements, ignored);
+        unreduced.read(lanes, d_loss);
+        VOX_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          Element<Real>& el = elements[i];
+          if (shared.silent) el.v = 0;
+          gradient[i] = element_gradient(form, numbers, el, Sigmoid<Real>::of(el.x),
+                                         shared.scale * d_loss[i], d_intersection, d_predicted)
+                            .own;
+        }
+        lanes.write(reader.address(problem.output, lanes), gradient);
+      }
+    }
+  }
+};
+
+// Calls launch(Tag<Kernel<T, Lanes, Forms>>{}) for the kernel that suits the problem, if any does.
+template <template <class, class, class> class Kernel, class Launch>
+bool with_elementwise_kernel(const Problem& problem, Launch launch) {
+  if (problem.form.uses_softmax() || !problem.input.planar()) return false;
+  visit_floating(problem.input.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    if constexpr (!std::is_same_v<T, double>) {
+      using Lanes = Packed<kPackBytes / sizeof(T)>;
+      using Logits = FixedForm<Term::kSigmoid>;
+      using Probabilities = FixedForm<Term::kProbability>;
+      using Compound = FixedForm<Term::kSigmoid, Activation::kSigmoid>;
+      if (packable(problem, Lanes::kCount)) {
+        if (Logits::matches(problem)) return launch(Tag<Kernel<T, Lanes, Logits>>{});
+        if (Probabilities::matches(problem)) return launch(Tag<Kernel<T, Lanes, Probabilities>>{});
+        if (Compound::matches(problem)) return launch(Tag<Kernel<T, Lanes, Compound>>{});
+      }
+    }
+    launch(Tag<Kernel<T, Loose<4>, AnyForm>>{});
+  });
+  return true;
+}
+
+}  // namespace
+
+std::optional<Partials> try_elementwise_forward(const Problem& problem, void* sums,
+                                                Runtime& runtime) {
+  std::optional<Partials> partials;
+  with_elementwise_kernel<ElementwiseForward>(problem, [&](auto tag) {
+    using Kernel = typename decltype(tag)::Type;
+    partials = Partials::of(problem.samples * problem.classes, problem.voxels,
+                            kThreads * Kernel::kCount, problem.form.overlaps(), sums, runtime);
+    Kernel kernel{problem, Numbers<typename Kernel::Real>::of(problem), *partials, {}};
+    SharedLayout layout;
+    kernel.block_sum.plan(layout, kThreads);
+    launch(kernel, {partials->split.blocks, kThreads, layout.bytes()}, runtime.stream);
+  });
+  return partials;
+}
+
+bool try_elementwise_backward(const Problem& problem, const Upstream& upstream, Runtime& runtime) {
+  return with_elementwise_kernel<ElementwiseBackward>(problem, [&](auto tag) {
+    using Kernel = typename decltype(tag)::Type;
+    const Split split =
+        Split::of(problem.samples * problem.classes, problem.voxels, kThreads * Kernel::kCount);
+    launch(Kernel{problem, Numbers<typename Kernel::Real>::of(problem), split, upstream},
+           {split.blocks, kThreads, 0}, runtime.stream);
+  });
+}
+
+}  // namespace voxloss::cuda

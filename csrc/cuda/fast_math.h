@@ -1,0 +1,55 @@
+// Math<float> on the special-function unit. Every kernel that computes includes this.
+#pragma once
+
+#include <limits>
+
+#include "core/math.h"
+#include "cuda/device.h"
+
+namespace voxloss {
+
+template <class Real>
+inline constexpr Real kLowest = std::numeric_limits<Real>::lowest();
+
+template <>
+struct Math<float> {
+  using Real = float;
+
+  static VOX_INLINE float splat(float x) { return x; }
+  static VOX_INLINE bool any(bool mask) { return mask; }
+  static VOX_INLINE float abs(float x) { return ::fabsf(x); }
+  static VOX_INLINE float max(float a, float b) { return ::fmaxf(a, b); }
+
+  // For a normal b. Newton's step makes 1 / 1 exact, so a certain prediction has gradient 0.
+  static VOX_INLINE float divide(float a, float b) {
+    const float guess = cuda::approximate_reciprocal(b);
+    return a * ::fmaf(::fmaf(-b, guess, 1), guess, guess);
+  }
+
+  // Rounding the product costs up to |x| ulps of the result, which is under one ulp of exp(0).
+  static VOX_INLINE float exp(float x) { return cuda::approximate_exp2(x * kLog2E); }
+
+  static VOX_INLINE float log(float x) {
+    const bool subnormal = x < 0x1p-126f;
+    const float log2 = cuda::approximate_log2(subnormal ? x * 0x1p24f : x) - (subnormal ? 24 : 0);
+    return refined(log2, x - 1);
+  }
+
+  static VOX_INLINE float log1p(float x) { return refined(cuda::approximate_log2(1 + x), x); }
+
+ private:
+  static constexpr float kLog2E = 1.44269504f;
+  static constexpr float kLn2 = 0.693147181f;
+
+  // log(1 + f), given the hardware's logarithm, which has no relative accuracy near 1. There it is
+  // 2 atanh(s) for s = f / (2 + f), written as f minus a correction so that s may be rough.
+  static VOX_INLINE float refined(float log2, float f) {
+    const float s = f * cuda::approximate_reciprocal(2 + f);
+    const float z = s * s;
+    const float series =
+        z * (0.66666412f + z * (0.400217701f + z * (0.279978609f + z * 0.280312885f)));
+    return ::fabsf(log2) < 1 ? f - s * (f - series) : log2 * kLn2;
+  }
+};
+
+}  // namespace voxloss

@@ -1,0 +1,47 @@
+// The launchers that backend.cu chooses from. All but the last three need at least one sample.
+// Those named try_ launch nothing if their kernels do not suit the problem.
+#pragma once
+
+#include <optional>
+
+#include "cuda/sums.h"
+
+namespace voxloss::cuda {
+
+std::optional<Partials> try_softmax_forward(const Problem&, void* sums, Runtime&);
+bool try_softmax_backward(const Problem&, const Upstream&, Runtime&);
+
+std::optional<Partials> try_elementwise_forward(const Problem&, void* sums, Runtime&);
+bool try_elementwise_backward(const Problem&, const Upstream&, Runtime&);
+
+Partials general_forward(const Problem&, void* sums, Runtime&);
+void general_backward(const Problem&, const Upstream&, Runtime&);
+
+Partials weigh_labels(const Problem&, Runtime&);
+
+// These add to the counts.
+Partials count_softmax(const Problem&, const Counts&, Runtime&);
+Partials count_sigmoid(const Problem&, const Counts&, Runtime&);
+
+void predict_labels(const Problem&, Runtime&);
+
+void finish_forward(const Partials&, const Reduction&, const Suspect&, Runtime&);
+void finish_counts(const Partials&, const Counts&, const Suspect&, Runtime&);
+void evaluate_ratio(const Ratio&, Runtime&);
+
+// The form without its pointwise term, for a class that takes no part in that.
+VOX_INLINE Form form_of_class(const Problem& problem, int64_t cls) {
+  Form form = problem.form;
+  if (cls < problem.first_class) form.term = Term::kOff;
+  return form;
+}
+
+VOX_INLINE int64_t confusion_size(const Problem& problem) {
+  return problem.classes * (problem.form.uses_softmax() ? problem.classes : 4);
+}
+
+VOX_INLINE int64_t per_sample_size(const Problem& problem) {
+  return kOverlapSums * problem.samples * problem.classes;
+}
+
+}  // namespace voxloss::cuda

@@ -1,0 +1,138 @@
+// Softmax against labels: the gradient, in one read of the logits and one write.
+#include "core/finish.h"
+#include "cuda/launchers.h"
+#include "cuda/softmax_tile.h"
+
+namespace voxloss::cuda {
+namespace {
+
+template <class Tile>
+struct SoftmaxBackward {
+  using T = typename Tile::T;
+  using Real = typename Tile::Real;
+  using Held = typename Tile::Held;
+  using Lanes = typename Tile::Lanes;
+  using PerVoxel = typename Tile::PerVoxel;
+  static constexpr int kVoxels = Tile::kVoxels;
+  static constexpr int kMaxThreads = Tile::kMaxThreads;
+  static constexpr int kMinBlocks = Tile::kMinBlocks;
+
+  Tile tile;
+  Split split;
+  Upstream upstream;
+  Shared<Real> d_intersection, d_predicted;  // By class, for the sample at hand.
+
+  VOX_DEVICE void run() const {
+    const Problem& problem = tile.problem;
+    const bool overlaps = problem.form.overlaps();
+    const auto shared = SharedUpstream<Real>::of(upstream, problem.form);
+    const Real weight_sum = tile.load_weights();
+    for (int64_t sample = split.first_row(); sample < split.rows; sample += split.blocks) {
+      load_slopes(sample);
+      const Factor<Real, Lanes> map(problem.voxel_weight, sample);
+      const Factor<Real, Lanes> unreduced(problem.upstream, sample);
+      VOX_NO_UNROLL
+      for (int64_t start = split.first_voxel(); start < problem.voxels; start += split.stride()) {
+        Held held = tile.hold(start);
+        tile.read(held, sample, start, map);
+        tile.shift(held);
+        tile.exponentiate(held);
+        PerVoxel dot = overlaps ? dot_of(held) : PerVoxel{};
+        tile.join_slices(held, dot, overlaps);
+
+        Real d_loss[kVoxels];
+        unreduced.read(held.lanes, d_loss);
+        LabelledGradient<Real> gradients[kVoxels];
+        VOX_UNROLL
+        for (int i = 0; i < kVoxels; ++i) {
+          if (shared.silent) held.voxels[i].v = 0;
+          gradients[i] =
+              labelled_gradient(tile.numbers, overlaps, held.voxels[i], shared.scale * d_loss[i],
+                                weight_sum, d_intersection.get(held.label(i)), dot[i]);
+        }
+        write(held, gradients, sample, start);
+      }
+    }
+  }
+
+  VOX_DEVICE void load_slopes(int64_t sample) const {
+    const auto slope = [&](int sum, int cls) {
+      const int64_t at = (sum * split.rows + sample) * tile.classes + cls;
+      return tile.problem.form.overlaps() ? load(static_cast<const Real*>(upstream.sums) + at) : 0;
+    };
+    sync_block();
+    for (int cls = thread_index(); cls < tile.classes; cls += block_size()) {
+      d_intersection.set(cls, slope(kIntersection, cls));
+      d_predicted.set(cls, slope(kPredicted, cls));
+    }
+    sync_block();
+  }
+
+  VOX_DEVICE PerVoxel dot_of(const Held& held) const {
+    PerVoxel dot{};
+    held.for_each_class([&](int k) {
+      const Real slope = d_predicted.get(tile.first_class() + k);
+      VOX_UNROLL
+      for (int i = 0; i < kVoxels; ++i) dot[i] += held.values[k][i] * slope;
+    });
+    return dot;
+  }
+
+  // The output may be the input: a thread overwrites only logits that it, or its block, has read.
+  VOX_DEVICE void write(const Held& held, const LabelledGradient<Real> (&gradients)[kVoxels],
+                        int64_t sample, int64_t start) const {
+    const Operand& output = tile.problem.output;
+    T* target;
+    if constexpr (Tile::kStaged) {
+      target = tile.staged_start(output, sample, start);
+      sync_block();
+    } else {
+      target = output.at<T>(row_offset(output, sample, tile.first_class()) + held.lanes.first);
+    }
+    held.for_each_class([&](int k) {
+      const Real slope = d_predicted.get(tile.first_class() + k);
+      const Real weight = tile.numbers.spread != 0 ? tile.weights.get(tile.first_class() + k) : 0;
+      Real values[kVoxels];
+      VOX_UNROLL
+      for (int i = 0; i < kVoxels; ++i) {
+        const LabelledGradient<Real>& g = gradients[i];
+        Real value =
+            held.values[k][i] * (g.common + g.per_predicted * slope) + g.per_weight * weight;
+        if (tile.own_label(held, i) == k) value += g.spike;
+        values[i] = if_counted(held.voxels[i].v, value);
+      }
+      if constexpr (Tile::kStaged) {
+        VOX_UNROLL
+        for (int i = 0; i < kVoxels; ++i) {
+          tile.stage.tile.set(tile.staged_index(target, i) + k, narrow<T>(values[i]));
+        }
+      } else {
+        held.lanes.write(target, values);
+        target += output.class_stride;
+      }
+    });
+    if constexpr (Tile::kStaged) {
+      sync_block();
+      tile.stage.drain(target, tile.staged_voxels(start));
+    }
+  }
+};
+
+}  // namespace
+
+bool try_softmax_backward(const Problem& problem, const Upstream& upstream, Runtime& runtime) {
+  return with_softmax_tile(problem, [&](auto tag) {
+    SoftmaxBackward<typename decltype(tag)::Type> kernel{};
+    SharedLayout layout;
+    kernel.tile.plan(layout, problem);
+    layout.place(kernel.d_intersection, problem.classes);
+    layout.place(kernel.d_predicted, problem.classes);
+    if (!layout.fits()) return false;
+    kernel.split = Split::of(problem.samples, problem.voxels, kernel.tile.tile_voxels());
+    kernel.upstream = upstream;
+    launch(kernel, {kernel.split.blocks, kernel.tile.threads(), layout.bytes()}, runtime.stream);
+    return true;
+  });
+}
+
+}  // namespace voxloss::cuda

@@ -1,0 +1,122 @@
+// csrc/cuda/device.h for a CPU. With tests/emulator first on the include path, the CUDA sources
+// compile with a plain C++ compiler, and run on the machine of emulator.h.
+#pragma once
+
+#include <math.h>
+
+#include "core/dtype.h"
+#include "cuda/hardware.h"
+#include "emulator.h"
+
+#define VOX_ARCHITECTURES
+#define VOX_DEVICE inline
+#define VOX_COLD
+#define VOX_UNROLL
+#define VOX_NO_UNROLL
+
+namespace voxloss::cuda {
+
+inline int thread_index() { return emulator::place.thread; }
+inline int block_size() { return emulator::place.threads; }
+inline int block_index() { return emulator::place.block; }
+inline int block_count() { return emulator::place.blocks; }
+
+inline void sync_block(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  emulator::barrier({file, line});
+}
+
+template <class T>
+T shuffle_xor(T value, int lane_mask, const char* file = __builtin_FILE(),
+              int line = __builtin_LINE()) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = emulator::shuffle_xor(bits, lane_mask, {file, line});
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// A GPU wants every access aligned to its size.
+template <class T>
+inline constexpr size_t kAccessAlignment = least<size_t>(sizeof(T), kPackBytes);
+
+template <class T>
+T load(const T* address) {
+  emulator::check_global(address, sizeof(T), kAccessAlignment<T>, emulator::Access::kRead);
+  T value;
+  memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+void store(T* address, T value) {
+  emulator::check_global(address, sizeof(T), kAccessAlignment<T>, emulator::Access::kWrite);
+  memcpy(address, &value, sizeof value);
+}
+
+inline void atomic_add(int64_t* address, int64_t value) { store(address, load(address) + value); }
+
+inline bool atomic_replace(uint32_t* address, uint32_t expected, uint32_t value) {
+  if (load(address) != expected) return false;
+  store(address, value);
+  return true;
+}
+
+inline void fence_system() {}
+
+template <class T>
+T shared_load(SharedRegion region, int byte) {
+  T value;
+  memcpy(&value, emulator::shared(region, byte, sizeof(T), emulator::Access::kRead), sizeof value);
+  return value;
+}
+
+template <class T>
+void shared_store(SharedRegion region, int byte, T value) {
+  memcpy(emulator::shared(region, byte, sizeof(T), emulator::Access::kWrite), &value, sizeof value);
+}
+
+inline void shared_increment(SharedRegion region, int byte) {
+  void* address = emulator::shared(region, byte, sizeof(uint32_t), emulator::Access::kAtomic);
+  uint32_t value;
+  memcpy(&value, address, sizeof value);
+  ++value;
+  memcpy(address, &value, sizeof value);
+}
+
+inline void start_copy(SharedRegion region, int byte, const void* source) {
+  emulator::start_copy(region, byte, source);
+}
+
+inline void finish_copies() { emulator::finish_copies(); }
+
+// The special functions are the host's, with the GPU's flushing of subnormals. The logarithm is
+// coarsened near 1 as the GPU's is, so that a formula that relies on it there fails here too.
+inline float flushed(float x) { return ::fabsf(x) < 0x1p-126f ? ::copysignf(0, x) : x; }
+inline float approximate_exp2(float x) { return flushed(::exp2f(x)); }
+inline float approximate_reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float approximate_log2(float x) {
+  const float log2 = ::log2f(flushed(x));
+  return x > 0.5f && x < 2 ? ::truncf(log2 * 0x1p22f) * 0x1p-22f : log2;
+}
+
+template <class T>
+uint32_t narrow_pair(Tag<T>, float low, float high) {
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+}
+
+inline int block_budget() { return emulator::settings.block_budget; }
+inline size_t shared_limit() { return emulator::settings.shared_limit; }
+
+template <class Kernel>
+void launch(const Kernel& kernel, LaunchShape shape, void*) {
+  static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096,
+                "a kernel's arguments are copied into 4 KB of constant memory");
+  emulator::launch([](const void* self) { static_cast<const Kernel*>(self)->run(); }, &kernel,
+                   shape, Kernel::kMaxThreads);
+}
+
+inline void fill_with_zeros(void* address, size_t bytes, void*) {
+  if (bytes > 0) memset(address, 0, bytes);
+}
+
+}  // namespace voxloss::cuda

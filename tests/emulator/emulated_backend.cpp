@@ -1,0 +1,116 @@
+// The CUDA back end on the emulator, for CPU tensors. Each call grants the kernels exactly the
+// memory that its arguments describe.
+#include <cstring>
+#include <mutex>
+
+#include "cuda/backend.h"
+#include "emulator.h"
+
+namespace voxloss::emulator {
+namespace {
+
+void grant_operand(const Operand& operand, int64_t samples, int64_t classes, int64_t voxels,
+                   bool writable = false) {
+  if (samples == 0) return;
+  int64_t last = (samples - 1) * operand.sample_stride + (classes - 1) * operand.class_stride;
+  if (operand.rank == 1) last += (voxels - 1) * operand.strides[0];
+  for (int axis = 0; operand.rank > 1 && axis < operand.rank; ++axis) {
+    last += (operand.sizes[axis] - 1) * operand.strides[axis];
+  }
+  grant(operand.data, (last + 1) * size_of(operand.dtype), writable);
+}
+
+class Call final : public Runtime {
+ public:
+  explicit Call(Runtime& caller, const Problem& problem = {}) : lock_(mutex_), caller_(caller) {
+    fault_slot = caller.fault_slot;
+    fault_claims = caller.fault_claims != nullptr ? caller.fault_claims : &claims_;
+    revoke_all();
+    grant(fault_claims, sizeof *fault_claims, true);
+    if (fault_slot != nullptr) claims_ = fault_slot->published;
+    for (const Operand* operand : {&problem.input, &problem.target, &problem.voxel_weight,
+                                   &problem.weight, &problem.pos_weight, &problem.upstream}) {
+      grant_operand(*operand, problem.samples, problem.classes, problem.voxels);
+    }
+    grant_operand(problem.output, problem.samples, problem.classes, problem.voxels, true);
+  }
+
+  void* scratch(size_t bytes) override {
+    void* memory = caller_.scratch(bytes);
+    memset(memory, 0xff, bytes);  // NaN
+    grant(memory, bytes, true);
+    return memory;
+  }
+
+ private:
+  static inline std::mutex mutex_;  // There is one emulated machine.
+  std::lock_guard<std::mutex> lock_;
+  Runtime& caller_;
+  uint32_t claims_ = 0;
+};
+
+size_t overlap_sums(const Problem& problem) {
+  return kOverlapSums * problem.samples * problem.classes;
+}
+
+size_t overlap_bytes(const Problem& problem) {
+  return overlap_sums(problem) * (problem.is_double() ? sizeof(double) : sizeof(float));
+}
+
+class EmulatedBackend final : public Backend {
+ public:
+  const char* name() const override { return "emulated-cuda"; }
+
+  void forward(const Problem& problem, const Reduction& reduction, const Suspect& suspect,
+               Runtime& runtime) const override {
+    Call call(runtime, problem);
+    grant(reduction.sums, overlap_bytes(problem), true);
+    cuda::backend().forward(problem, reduction, suspect, call);
+  }
+
+  void backward(const Problem& problem, const Upstream& upstream, Runtime& runtime) const override {
+    Call call(runtime, problem);
+    grant(upstream.sums, overlap_bytes(problem), false);
+    cuda::backend().backward(problem, upstream, call);
+  }
+
+  void ratio(const Ratio& ratio, Runtime& runtime) const override {
+    Call call(runtime);
+    cuda::backend().ratio(ratio, call);
+  }
+
+  void weigh(const Problem& problem, const Reduction& reduction, const Suspect& suspect,
+             Runtime& runtime) const override {
+    Call call(runtime, problem);
+    cuda::backend().weigh(problem, reduction, suspect, call);
+  }
+
+  void count(const Counts& counts, const Suspect& suspect, Runtime& runtime) const override {
+    const Problem& problem = suspect.problem;
+    const int64_t cells = problem.classes * (problem.form.uses_softmax() ? problem.classes : 4);
+    Call call(runtime, problem);
+    grant(counts.confusion, cells * sizeof(int64_t), true);
+    grant(counts.per_sample, overlap_sums(problem) * sizeof(int64_t), true);
+    grant(counts.totals, 2 * sizeof(double), true);
+    cuda::backend().count(counts, suspect, call);
+  }
+
+  void predict(const Problem& problem, Runtime& runtime) const override {
+    Call call(runtime, problem);
+    cuda::backend().predict(problem, call);
+  }
+};
+
+}  // namespace
+}  // namespace voxloss::emulator
+
+extern "C" __attribute__((visibility("default"))) const voxloss::Backend* voxloss_test_backend() {
+  static const voxloss::emulator::EmulatedBackend instance;
+  return &instance;
+}
+
+// For tests that stand in for other GPUs.
+extern "C" __attribute__((visibility("default"))) void voxloss_test_configure(int block_budget,
+                                                                              size_t shared_limit) {
+  voxloss::emulator::settings = {block_budget, shared_limit};
+}

@@ -1,0 +1,63 @@
+// A GPU's execution model on one CPU thread. A block's threads are fibers, which run in a changing
+// order until they reach a barrier or a shuffle. Whatever would be undefined on a GPU is a Finding.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/hardware.h"
+
+namespace voxloss::emulator {
+
+// Thrown by launch().
+struct Finding : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Settings {
+  // Far fewer blocks than on a GPU, so that small problems take several turns of every loop.
+  int block_budget = 6;
+  size_t shared_limit = 163 << 10;
+};
+extern Settings settings;
+
+// ---- For the host
+
+// Kernels may touch only the global memory that has been granted since the last revoke_all().
+void grant(const void* start, size_t bytes, bool writable);
+void revoke_all();
+
+void launch(void (*body)(const void*), const void* kernel, cuda::LaunchShape shape,
+            int max_threads);
+
+// ---- For a running thread
+
+struct Place {
+  int thread, threads, block, blocks;
+};
+extern Place place;
+
+struct Site {
+  const char* file;
+  int line;
+};
+
+enum class Access { kRead, kWrite, kAtomic };
+
+void barrier(Site site);
+uint64_t shuffle_xor(uint64_t value, int lane_mask, Site site);
+
+void check_global(const void* address, size_t bytes, size_t alignment, Access access);
+void* shared(cuda::SharedRegion region, int byte, int bytes, Access access);
+void start_copy(cuda::SharedRegion region, int byte, const void* source);
+void finish_copies();
+
+// ---- Between the emulator's own parts
+
+// Abandons the block, and has launch() throw.
+[[noreturn]] __attribute__((format(printf, 1, 2))) void report(const char* format, ...);
+
+void open_shared(size_t bytes);  // At a block's start.
+void order_shared();             // At each barrier.
+
+}  // namespace voxloss::emulator

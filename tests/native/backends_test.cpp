@@ -1,0 +1,269 @@
+// Back ends against the oracle, on random problems.
+//
+//   backends_test FIRST_SEED COUNT [LIBRARY]
+//
+// tests this processor's back ends, or the one that LIBRARY exports.
+#include <dlfcn.h>
+
+#include "check.h"
+#include "core/finish.h"
+#include "core/fold.h"
+#include "cpu/backend.h"
+#include "oracle.h"
+#include "random_problem.h"
+
+namespace voxloss::test {
+namespace {
+
+class TestRuntime final : public Runtime {
+ public:
+  explicit TestRuntime(int threads = 1) : threads_(threads) {
+    fault_slot = &slot;
+    fault_claims = &claims_;
+  }
+
+  void* scratch(size_t bytes) override { return buffers_.emplace_back(bytes).data(); }
+  int threads() override { return threads_; }
+
+  FaultSlot slot{};
+
+ private:
+  int threads_;
+  uint32_t claims_ = 0;
+  std::vector<Buffer> buffers_;
+};
+
+// Values in the computing type.
+class Reals {
+ public:
+  Reals(bool is_double, size_t size) : buffer_(size * (is_double ? 8 : 4)), size_(size) {
+    operand_.data = buffer_.data();
+    operand_.dtype = is_double ? DType::kFloat64 : DType::kFloat32;
+  }
+
+  Reals(bool is_double, const std::vector<double>& values) : Reals(is_double, values.size()) {
+    for (size_t i = 0; i < size_; ++i) {
+      if (is_double) *operand_.at<double>(i) = values[i];
+      if (!is_double) *operand_.at<float>(i) = static_cast<float>(values[i]);
+    }
+  }
+
+  void* data() const { return operand_.data; }
+  double operator[](size_t i) const { return operand_.read<double>(i); }
+  bool same_bits(const Reals& other) const {
+    return memcmp(data(), other.data(), size_ * size_of(operand_.dtype)) == 0;
+  }
+
+ private:
+  Buffer buffer_;
+  size_t size_;
+  Operand operand_;
+};
+
+// A few ulps of the terms, and one rounding to the stored type. In float64 the oracle errs as much.
+void check_value(const char* what, double actual, Expected expected, DType stored) {
+  double tolerance = expected.scale * (stored == DType::kFloat64 ? 0x1p-47 : 0x1p-20);
+  if (stored == DType::kFloat16)
+    tolerance += std::fmax(std::abs(expected.value) * 0x1p-11, 0x1p-25);
+  if (stored == DType::kBFloat16) tolerance += std::abs(expected.value) * 0x1p-8;
+  check_close(what, actual, expected.value, expected.scale == 0 ? 0 : tolerance);
+}
+
+// The oracle's own sum in double is no better than this.
+void check_sum(const char* what, double actual, Expected expected, bool is_double) {
+  check_close(what, actual, expected.value, expected.scale * (is_double ? 1e-11 : 0x1p-20));
+}
+
+// Returns whether there is a fault.
+bool check_fault(const Suspect& suspect, const FaultSlot& slot) {
+  const std::optional<Fault> expected = expect_fault(suspect);
+  CHECK(slot.published == (expected ? 1u : 0u));
+  if (!expected) return false;
+  const Fault& fault = slot.fault;
+  CHECK(fault.kind == expected->kind && fault.bytes == expected->bytes);
+  CHECK(fault.sample == expected->sample && fault.cls == expected->cls &&
+        fault.voxel == expected->voxel);
+  return true;
+}
+
+std::vector<double> random_values(RandomProblem& random, size_t size, double low, double high) {
+  std::vector<double> values(size);
+  for (double& value : values) value = static_cast<float>(random.uniform(low, high));
+  return values;
+}
+
+void test_loss(const Backend& backend, RandomProblem& random) {
+  Problem problem = random.problem();
+  const bool is_double = problem.is_double(), reduced = !random.unreduced.present();
+  const bool pointwise = problem.form.term != Term::kOff, overlaps = problem.form.overlaps();
+  const size_t sum_count = overlaps ? kOverlapSums * problem.samples * problem.classes : 0;
+  const auto posed = [&, fold = random.chance(0.7)] { return fold ? folded(problem) : problem; };
+
+  double totals[kTotals], totals_again[kTotals];
+  const Reals loss(is_double, 1), sums(is_double, sum_count), sums_again(is_double, sum_count);
+  Reduction reduction;
+  if (reduced && random.chance(0.5)) reduction.divisor = Reduction::Divisor::kMass;
+  reduction.if_empty = 7;
+  reduction.loss = pointwise && reduced ? loss.data() : nullptr;
+  problem.output = random.unreduced;
+  const auto forward = [&](double* to_totals, const Reals& to_sums, Runtime& runtime) {
+    reduction.totals = to_totals;
+    reduction.sums = overlaps ? to_sums.data() : nullptr;
+    backend.forward(posed(), reduction, random.suspect, runtime);
+  };
+  TestRuntime runtime, other_runtime(3);
+  forward(totals, sums, runtime);
+  const bool faulty = check_fault(random.suspect, runtime.slot);
+  CHECK(std::isnan(totals[kMassTotal]) == faulty);
+  if (faulty && reduction.loss) CHECK(std::isnan(loss[0]));
+  if (!faulty && random.chance(0.3)) {
+    forward(totals_again, sums_again, other_runtime);
+    CHECK(memcmp(totals, totals_again, sizeof totals) == 0 && sums.same_bits(sums_again));
+  }
+
+  const std::vector<double> slopes = random_values(random, sum_count, -1, 1);
+  const Reals d_sums(is_double, slopes), d_loss(is_double, std::vector<double>{1.5});
+  problem.upstream = random.upstream;
+  const ExpectedLoss expected = expect_loss(problem,
+                                            !pointwise ? 0
+                                            : reduced  ? 1.5 * totals[kFactor]
+                                                       : 1,
+                                            slopes);
+  problem.output = random.gradient;
+  backend.backward(
+      posed(),
+      {reduction.loss ? d_loss.data() : nullptr, totals, overlaps ? d_sums.data() : nullptr},
+      runtime);
+  if (faulty) return;  // The results are unspecified, but backward had to stay in its buffers.
+
+  if (pointwise) {
+    check_sum("the loss total", totals[kLossTotal], expected.loss, is_double);
+    check_sum("the mass", totals[kMassTotal], expected.mass, is_double);
+  }
+  if (reduction.loss) {
+    const double divisor = reduction.divisor == Reduction::Divisor::kMass ? totals[kMassTotal] : 1;
+    const double mean = divisor == 0 ? 7 : totals[kLossTotal] / divisor;
+    check_close("the loss", loss[0], is_double ? mean : static_cast<float>(mean), 0);
+  }
+  for (size_t i = 0; i < sum_count; ++i) check_sum("a sum", sums[i], expected.sums[i], is_double);
+  size_t i = 0;
+  for_each_element(problem.samples, problem.classes, problem.voxels,
+                   [&](auto n, auto c, auto voxel) {
+                     if (!reduced && (c == 0 || problem.form.term != Term::kSoftmax)) {
+                       check_value("an unreduced loss", value_at(random.unreduced, n, c, voxel),
+                                   expected.unreduced[i], random.unreduced.dtype);
+                     }
+                     check_value("a gradient", value_at(random.gradient, n, c, voxel),
+                                 expected.gradients[i++], random.gradient.dtype);
+                   });
+}
+
+void test_weigh(const Backend& backend, RandomProblem& random) {
+  double totals[kTotals];
+  Reduction reduction;
+  reduction.totals = totals;
+  TestRuntime runtime;
+  backend.weigh(folded(random.problem()), reduction, random.suspect, runtime);
+  CHECK(check_fault(random.suspect, runtime.slot) == std::isnan(totals[kMassTotal]));
+  check_sum("the mass", totals[kMassTotal], expect_weight(random.problem()),
+            random.problem().is_double());
+}
+
+void test_count(const Backend& backend, RandomProblem& random) {
+  const ExpectedCounts expected = expect_counts(random.suspect);
+  std::vector<int64_t> confusion(expected.confusion.size(), -1);
+  std::vector<int64_t> per_sample(expected.per_sample.size(), -1);
+  std::vector<double> totals(2, -1);
+  TestRuntime runtime(2);
+  const InputKind kind = random.suspect.input_kind;
+  backend.count({kind, confusion.data(), per_sample.data(), totals.data()}, random.suspect,
+                runtime);
+  check_fault(random.suspect, runtime.slot);
+  CHECK(confusion == expected.confusion && per_sample == expected.per_sample);
+  const bool is_double = random.problem().is_double();
+  check_sum("the loss total", totals[kLossTotal], expected.loss, is_double);
+  check_sum("the mass", totals[kMassTotal], expected.mass, is_double);
+}
+
+void test_predict(const Backend& backend, RandomProblem& random) {
+  Problem problem = random.problem();
+  problem.output = random.labels;
+  TestRuntime runtime;
+  backend.predict(folded(problem), runtime);
+  for_each_element(problem.samples, 1, problem.voxels, [&](auto n, auto, auto voxel) {
+    CHECK(value_at(random.labels, n, 0, voxel) == expect_argmax(problem, n, voxel));
+  });
+}
+
+void test_ratio(const Backend& backend, RandomProblem& random) {
+  Ratio ratio;
+  ratio.samples = random.pick({0, 1, 3, 700});
+  ratio.classes = random.pick({1, 2, 14});
+  ratio.is_double = true;
+  ratio.top = 2, ratio.per_p = ratio.per_g = ratio.offset = ratio.scale = 1;
+  ratio.smooth_top = ratio.smooth_bottom = 1e-5;
+  ratio.first_class = random.below(2);
+  ratio.batch = random.chance(0.3);
+  const size_t size = kOverlapSums * ratio.samples * ratio.classes;
+  const Reals sums(true, random_values(random, size, 0, 9));
+  const Reals loss(true, 1), slopes(true, size), expected_slopes(true, size);
+  ratio.sums = sums.data();
+  ratio.loss = loss.data();
+  ratio.slopes = slopes.data();
+  TestRuntime runtime;
+  backend.ratio(ratio, runtime);
+  ratio.slopes = expected_slopes.data();
+  Expected total;
+  for (int64_t item = 0; item < ratio_items(ratio); ++item)
+    total.add(ratio_item<double>(ratio, item), 1);
+  check_sum("the ratio", loss[0], total, true);
+  for (size_t i = 0; i < size; ++i) check_close("a slope", slopes[i], expected_slopes[i], 1e-12);
+}
+
+void test_seed(const Backend& backend, uint32_t seed) {
+  const uint32_t turn = seed % 20;
+  const Task task = turn < 14   ? Task::kLoss
+                    : turn < 18 ? Task::kCount
+                    : turn < 19 ? Task::kPredict
+                                : Task::kWeigh;
+  RandomProblem random(seed, task);
+  try {
+    if (task == Task::kLoss) test_loss(backend, random);
+    if (task == Task::kCount) test_count(backend, random);
+    if (task == Task::kPredict) test_predict(backend, random);
+    if (task == Task::kWeigh) test_weigh(backend, random), test_ratio(backend, random);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(std::string(backend.name()) + ", seed " + std::to_string(seed) + " (" +
+                             random.describe() + "): " + error.what());
+  }
+}
+
+void test_all(uint32_t first_seed, uint32_t count, const char* path) {
+  std::vector<const Backend*> backends = cpu::backends();
+  void (*configure)(int, size_t) = nullptr;
+  if (path != nullptr) {
+    void* library = dlopen(path, RTLD_NOW);
+    if (library == nullptr) throw std::runtime_error(dlerror());
+    backends = {reinterpret_cast<const Backend* (*)()>(dlsym(library, "voxloss_test_backend"))()};
+    configure = reinterpret_cast<decltype(configure)>(dlsym(library, "voxloss_test_configure"));
+  }
+  for (const Backend* backend : backends) {
+    for (uint32_t seed = first_seed; seed < first_seed + count; ++seed) {
+      // Grids from one block to the real size, with the least and the most shared memory.
+      constexpr int kBudgets[] = {1, 2, 6, 6, 6, 40, 2048};
+      if (configure) configure(kBudgets[seed % 7], (seed % 3 == 0 ? 64 : 227) << 10);
+      test_seed(*backend, seed);
+    }
+    printf("%s: %u problems\n", backend->name(), count);
+  }
+}
+
+}  // namespace
+}  // namespace voxloss::test
+
+int main(int argc, char** argv) {
+  return run_test([&] {
+    CHECK(argc == 3 || argc == 4);
+    voxloss::test::test_all(std::stoul(argv[1]), std::stoul(argv[2]), argv[3]);
+  });
+}

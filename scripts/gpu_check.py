@@ -37,7 +37,7 @@ class Outcome:
 
 def plan(results: Path, rehearse: bool) -> list[Stage]:
     python = sys.executable
-    backend, device = ("emulator", "cpu") if rehearse else ("cuda", "cuda")
+    backend, device = ("emulated", "cpu") if rehearse else ("cuda", "cuda")
     workers = str(min(8, os.cpu_count() or 1))
 
     def pytest(name: str, *arguments: str) -> list[str]:

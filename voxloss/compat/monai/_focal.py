@@ -1,0 +1,193 @@
+"""MONAI's focal loss, and its several ways of averaging."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import _arguments as check
+from ... import _autograd, _formulas
+from ..._arguments import Denominator
+from ..._overlap import along_classes
+from ..._screening import screen, with_class_axis
+from ..._spec import Plan, Reduction, Spec, Sums, Term, real_dtype
+from .._shared import masked
+from ._base import SingleLoss, Weights, class_weights, refuse_no_space, warn
+
+_REDUCTIONS = {"mean": Reduction.MULTIPLICITY, "sum": Reduction.SUM, "none": Reduction.NONE}
+
+
+class FocalLoss(SingleLoss):
+    """`monai.losses.FocalLoss`, fused. See `voxloss.compat.monai` for what is added."""
+
+    alpha: float | Tensor | None
+    class_weight: Tensor | None
+
+    def __init__(
+        self,
+        include_background: bool = True,
+        to_onehot_y: bool = False,
+        gamma: float = 2.0,
+        alpha: float | Sequence[float] | Tensor | None = None,
+        weight: Weights = None,
+        reduction: str = "mean",
+        use_softmax: bool = False,
+        ignore_index: int | None = None,
+        *,
+        inplace_backward: bool = False,
+    ) -> None:
+        super().__init__(include_background, to_onehot_y, reduction, ignore_index, inplace_backward)
+        self.gamma = check.number("gamma", gamma)
+        if not self.gamma >= 0:
+            raise ValueError(f"gamma must not be negative, but is {self.gamma}")
+        self.weight = weight
+        self.use_softmax = use_softmax
+        self.register_buffer("class_weight", class_weights(weight))
+        # Without the background, MONAI's softmax form drops a Python number but not a 0-d tensor.
+        self._alpha_needs_background = isinstance(alpha, (float, int))
+        if alpha is None:
+            self.alpha = None
+        elif self._alpha_needs_background or torch.as_tensor(alpha).dim() == 0:
+            self.alpha = check.number("alpha", alpha)
+            if not self.alpha >= 0:
+                raise ValueError(f"alpha must not be negative, but is {self.alpha}")
+        else:
+            self.register_buffer("alpha", torch.as_tensor(alpha), persistent=False)
+
+    def _predicts_masks(self) -> bool:
+        return not (self.use_softmax or self.to_onehot_y)
+
+    def _for_all_classes(self, name: str, values: Tensor | None, input: Tensor) -> Tensor | None:
+        """`[C]`, from a number or from the values of the classes that are kept."""
+        values = self._per_kept_class(name, values, input)
+        if values is None:
+            return None
+        if values.dim() == 0:
+            return values.expand(input.shape[1])
+        return F.pad(values, (1, 0)) if self._first_class(input) else values
+
+    def _softmax_alpha(self, input: Tensor) -> Tensor | None:
+        if self.alpha is None or isinstance(self.alpha, Tensor):
+            return self._for_all_classes("alpha", self.alpha, input)
+        if self._alpha_needs_background and not self.include_background:
+            warn("with use_softmax=True and include_background=False, a scalar alpha is ignored")
+            return None
+        classes = torch.arange(input.shape[1], device=input.device)
+        is_first = (classes == self._first_class(input)).to(real_dtype(input))
+        return is_first * (1 - self.alpha) + (1 - is_first) * self.alpha
+
+    def _plan_all_voxels(self, input: Tensor, target: Tensor, voxel_weight: Tensor | None) -> Plan:
+        check.check_input(input, min_rank=2)
+        if self.reduction == "sum":
+            refuse_no_space(input, "reduction='sum'")
+        spec = Spec(
+            Term.SOFTMAX if self.use_softmax else Term.SIGMOID_FOCAL,
+            reduction=_REDUCTIONS[self.reduction],
+            first_class=self._first_class(input),
+            gamma=self.gamma,
+            if_empty=0.0,
+        )
+        plan = self._plan_targets(spec, input, target, voxel_weight)
+        weight = self._for_all_classes("weight", self.class_weight, input)
+        if self.use_softmax:
+            alpha = self._softmax_alpha(input)
+            if alpha is not None:
+                weight = alpha if weight is None else alpha.to(real_dtype(input)) * weight
+            return plan._replace(weight=weight)
+        if isinstance(self.alpha, Tensor):
+            alpha = self._for_all_classes("alpha", self.alpha, input)
+            plan = plan._replace(pos_weight=along_classes(alpha, input))
+        elif self.alpha is not None:
+            plan = plan._replace(spec=plan.spec._replace(alpha=self.alpha))
+        return plan._replace(weight=along_classes(weight, input))
+
+    def _plan(
+        self,
+        input: Tensor,
+        target: Tensor,
+        voxel_weight: Tensor | None = None,
+        denominator: Denominator = None,
+    ) -> Plan:
+        plan = self._ignoring(self._plan_all_voxels(input, target, voxel_weight), input)
+        return self._averaging_over_space(plan, input)
+
+    def _averaging_over_space(self, plan: Plan, input: Tensor) -> Plan:
+        """`"sum"` adds the samples' means over space. Where the samples' voxel counts may differ,
+        the pass must know them; otherwise `_scale` divides."""
+        counted, index, rank = plan.voxel_weight, plan.spec.ignore_index, input.dim()
+        if self.reduction != "sum" or (counted is None and index is None):
+            return plan
+        if index is not None:
+            counted = masked(counted, plan.target.to(real_dtype(input)) != index, rank)
+        assert counted is not None
+        # A bad weight stays out of the count, so that the pass reports it where it is.
+        counted = with_class_axis(counted, rank).to(real_dtype(input))
+        counted = torch.where(counted.isfinite() & (counted >= 0), counted, 0)
+        counts = counted.expand(-1, -1, *input.shape[2:]).sum(list(range(2, rank)), keepdim=True)
+        share = 1 / torch.where(counts == 0, 1, counts)
+        if not self.use_softmax:  # As a weight it leaves the map alone, which Dice may share.
+            return plan._replace(weight=share if plan.weight is None else share * plan.weight)
+        if plan.voxel_weight is not None:
+            share = share * with_class_axis(plan.voxel_weight, rank)
+        return plan._replace(voxel_weight=share)
+
+    def _scale(self, plan: Plan, input: Tensor) -> float:
+        """From the pass's pointwise term to MONAI's."""
+        if self.reduction == "mean":
+            # The pass averages a softmax over voxels and a sigmoid over elements. MONAI averages
+            # over elements, unless it has an ignore_index.
+            kept = input.shape[1] - plan.spec.first_class
+            if self.ignore_index is None:
+                return 1 / kept if self.use_softmax else 1.0
+            return 1.0 if self.use_softmax else 1.0 * kept
+        if self.reduction == "sum" and plan.voxel_weight is None and plan.spec.ignore_index is None:
+            return 1 / max(math.prod(input.shape[2:]), 1)
+        return 1.0
+
+    def _kept(self, pointwise: Tensor | None, plan: Plan) -> Tensor:
+        assert pointwise is not None
+        dropped = self.reduction == "none" and plan.spec.first_class != 0
+        return pointwise[:, 1:] if dropped else pointwise
+
+    def _finish(self, sums: Sums, plan: Plan, input: Tensor) -> Tensor:
+        loss, scale = self._kept(sums.pointwise, plan), self._scale(plan, input)
+        return loss if scale == 1 else loss * scale
+
+    def _evaluate(
+        self,
+        input: Tensor,
+        target: Tensor,
+        voxel_weight: Tensor | None = None,
+        denominator: Denominator = None,
+    ) -> Tensor:
+        plan, inplace = self._plan_all_voxels(input, target, voxel_weight), self.inplace_backward
+        if self._fades(input, plan.target):
+            fade = self._fade(input, plan.target)
+            input, inplace = torch.where(fade == 0, 0, input) * fade, False
+            given = plan.voxel_weight
+            faded_map = fade if given is None else fade * with_class_axis(given, input.dim())
+            plan = plan._replace(target=plan.target * fade, voxel_weight=faded_map)
+        else:
+            plan = self._ignoring(plan, input)
+        if self.use_softmax and self.reduction == "none":
+            return _softmax_terms_by_class(input, plan)
+        plan = self._averaging_over_space(plan, input)
+        return self._finish(_autograd.sums(input, plan, inplace), plan, input)
+
+
+def _softmax_terms_by_class(input: Tensor, plan: Plan) -> Tensor:
+    """In plain torch, because the kernels add up each voxel's classes."""
+    spec, screened = plan.spec, screen(input, plan)
+    x = input.to(real_dtype(input))
+    x = torch.where((screened.v != 0) | x.isfinite(), x, 0)
+    mass = screened.target if spec.dense else _formulas.one_hot(screened.target, x).to(x.dtype)
+    weight = along_classes(plan.weight, x)
+    if weight is not None:
+        mass = mass * weight.to(x.dtype)
+    first = spec.first_class
+    log_p = x[:, first:].log_softmax(1)
+    return screened.v * _formulas._focal_cost(mass[:, first:], log_p, spec.gamma)

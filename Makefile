@@ -7,6 +7,7 @@ MARKERS ?= not slow
 # With no GPU in sight, the CUDA library would cost minutes and never run.
 VOXLOSS_BUILD ?= $(if $(shell command -v nvidia-smi),,cpu)
 
+COMMA := ,
 BIN := $(VENV)/bin
 RUN := . $(BIN)/activate &&
 # Only the modules that get imported are worth compiling to bytecode, so pip leaves it to Python.
@@ -60,10 +61,11 @@ $(VENV)/.created:
 	$(PIP_INSTALL) "setuptools>=77" "torch>=2.10" numpy ninja pybind11
 	@touch $@
 
-# Installs the checkout with one extra of pyproject.toml. The libraries have their own rule.
+# Installs the checkout with extras of pyproject.toml, such as .extra-test or .extra-test+lint.
+# The libraries have their own rule.
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.created
-	VOXLOSS_BUILD=none $(PIP_INSTALL) --no-build-isolation --editable ".[$*]"
-	@touch $@
+	VOXLOSS_BUILD=none $(PIP_INSTALL) --no-build-isolation --editable ".[$(subst +,$(COMMA),$*)]"
+	@touch $(addprefix $(VENV)/.extra-,$(subst +, ,$*))
 
 $(VENV)/.built: $(LIBRARY_INPUTS) | $(VENV)/.created
 	@echo "Compiling the kernels; the output is in $(VENV)/build.log"

@@ -58,7 +58,7 @@ clean:
 $(VENV)/.created:
 	@echo "Installing torch into $(VENV), which takes a few minutes"
 	$(PYTHON) -m venv $(VENV)
-	$(PIP_INSTALL) "setuptools>=77" "torch>=2.10" numpy ninja pybind11
+	$(PIP_INSTALL) "setuptools>=64" "torch>=2.10" numpy ninja pybind11
 	@touch $@
 
 # Installs the checkout with extras of pyproject.toml, such as .extra-test or .extra-test+lint.

@@ -106,6 +106,7 @@ class BuildLibraries(cpp_extension.BuildExtension):
 
 
 setup(
+    license="MIT",  # pyproject.toml has no spelling of this that old and new setuptools both take
     # The sources travel inside the package, for voxloss.load().
     packages=[*find_packages(include=["voxloss", "voxloss.*"]), "voxloss.csrc"],
     package_dir={"voxloss.csrc": "csrc"},

@@ -24,7 +24,7 @@ def _over_classes(labels: Tensor, classes: int) -> Tensor:
     return labels.unsqueeze(1).expand(-1, classes, *labels.shape[1:])
 
 
-def _total(values: Tensor) -> Tensor:
+def float64_sum(values: Tensor) -> Tensor:
     # Apple's GPUs have no float64, so the totals of other devices live on the CPU.
     if values.is_cpu or values.is_cuda or values.is_meta:
         return values.sum(dtype=torch.float64)
@@ -42,8 +42,9 @@ def weigh(
     plan = Plan(Spec(Term.SOFTMAX, ignore_index=ignore_index), target, voxel_weight)
     labels, _, _, v = screen(like, plan)
     if weight is not None:
-        v = torch.where(v != 0, v * weight.to(v.dtype)[labels], 0)
-    mass = _total(v)
+        w = weight.to(v.dtype)[labels]
+        v = v * torch.where((v != 0) | w.isfinite(), w, 0)  # The map keeps its gradient at 0.
+    mass = float64_sum(v)
     return torch.stack([torch.zeros_like(mass), mass, torch.ones_like(mass)])
 
 
@@ -121,6 +122,6 @@ def count(
         total = _formulas.sums(input, plan, raises=False).pointwise
         assert total is not None
         losses = total
-    totals = torch.stack([_total(losses), _total(v)])
+    totals = torch.stack([float64_sum(losses), float64_sum(v)])
     sound = ~v.isnan().any()  # Only under vmap does a fault get this far.
     return confusion * sound, per_sample * sound, torch.where(totals[1].isnan(), 0, totals)

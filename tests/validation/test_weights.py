@@ -1,0 +1,153 @@
+import math
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from voxloss.weights import boost, border, median_frequency
+
+
+def logits_of(predicted, classes):
+    return F.one_hot(torch.as_tensor(predicted), classes).movedim(-1, 1).float()
+
+
+@pytest.mark.parametrize("classes, learning_rate", [(2, 1.0), (4, 0.6)])
+def test_boost_follows_scikit_learns_adaboost(classes, learning_rate):
+    from sklearn.ensemble import AdaBoostClassifier
+
+    random = np.random.default_rng(0)
+    labels = random.integers(classes, size=120)
+    features = labels[:, None] + random.standard_normal((120, 3))
+    start = random.integers(1, 4, size=120)
+    peer = AdaBoostClassifier(n_estimators=6, learning_rate=learning_rate, random_state=0)
+    peer.fit(features, labels, sample_weight=start)
+
+    target, weight = torch.from_numpy(labels).view(2, 6, 10), torch.tensor(start / 1).view(2, 6, 10)
+    rounds = []
+    for learner in peer.estimators_:
+        logits = logits_of(learner.predict(features).reshape(2, 6, 10), classes)
+        weight, error, alpha = boost(logits, target, weight, learning_rate=learning_rate)
+        rounds.append((error, alpha))
+    np.testing.assert_allclose(rounds, np.c_[peer.estimator_errors_, peer.estimator_weights_])
+    np.testing.assert_allclose(weight.sum(), start.sum())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32])
+@pytest.mark.parametrize("channel", [False, True])
+def test_boost_by_hand(dtype, channel):
+    target = torch.tensor([[0, 1, 2, 255, 77]]).to(dtype)
+    given = torch.tensor([[1, 2, 1, 9, 0]], dtype=torch.uint8)
+    logits = logits_of([[0, 1, 0, 0, 0]], 3).requires_grad_()
+    results = boost(logits, target[:, None] if channel else target, given, ignore_index=255)
+    expected = [[4 / 9, 8 / 9, 24 / 9, 9, 0]], 0.25, math.log(6)
+    assert_close(results, tuple(torch.tensor(value) for value in expected))
+    assert not results[0].requires_grad
+
+
+@pytest.mark.parametrize("predicted, error", [([0, 1, 2], 0), ([0, 0, 0], 2 / 3), ([1, 2, 0], 1)])
+def test_boost_changes_nothing_when_perfect_or_at_chance(predicted, error):
+    given = torch.full((1, 3), 0.1)
+    results = boost(logits_of([predicted], 3), torch.tensor([[0, 1, 2]]), given)
+    assert torch.equal(results[0], given)
+    assert results[1:] == (pytest.approx(error), 0)
+
+
+def test_boost_fills_out_a_broadcast_map_and_survives_a_huge_rate():
+    logits, target = logits_of([[0, 0, 0], [0, 0, 1]], 2), torch.zeros(2, 3)
+    for given in (None, torch.ones(1, 1, 3, dtype=torch.bool)):
+        weight, _, _ = boost(logits, target, given, learning_rate=1e4)
+        assert weight.tolist() == [[0, 0, 0], [0, 0, 6]]
+
+
+def test_boost_refusals():
+    logits, target = torch.zeros(1, 3, 4), torch.zeros(1, 4)
+    for arguments, options, error, match in [
+        ((logits, target + 3, None), {}, IndexError, r"holds 3 at position \(0, 0\)"),
+        ((logits, target, target - 1), {}, RuntimeError, "voxel_weight holds -1"),
+        ((logits, logits, None), {}, ValueError, "must hold labels"),
+        ((logits[:, :1], target, None), {}, ValueError, "two classes"),
+        ((logits, target, None), {"learning_rate": 0}, ValueError, "learning_rate"),
+    ]:
+        with pytest.raises(error, match=match):
+            boost(*arguments, **options)
+
+
+def test_median_frequency_by_hand():
+    images = torch.tensor([[[0, 0, 0], [0, 1, 1]], [[0, 0, 0], [2, 9, 9]], [[4, 4, 4], [4, 4, 0]]])
+    frequency = torch.tensor([8 / 16, 2 / 6, 1 / 4, math.inf, 5 / 6])  # Class 3 never occurs.
+    expected = (8 / 16 + 2 / 6) / 2 / frequency
+    big_endian = images.numpy().astype(">i2")
+    for given in (
+        images,
+        big_endian,
+        iter(images[:, None].float().split(2)),
+        list(images[:, None]),
+    ):
+        assert_close(median_frequency(given, 5, ignore_index=9), expected)
+
+
+def test_median_frequency_refusals():
+    images = torch.zeros(2, 3, 3)
+    for given, error, match in [
+        (images + 255, IndexError, "ignore_index=255"),
+        (list(images), ValueError, r"labels\[None\]"),
+        ([(images, images)], TypeError, "not a tuple"),
+        ([], ValueError, "no voxel"),
+    ]:
+        with pytest.raises(error, match=match):
+            median_frequency(given, 2)
+
+
+def border_by_brute_force(objects, raised, spacing, w0, sigma):
+    points = np.indices(objects.shape).reshape(objects.ndim, -1).T * spacing
+    between = np.linalg.norm(points[:, None] - points[None], axis=2)
+    to_objects = [between[:, objects.ravel() == i].min(1) for i in np.unique(objects[objects > 0])]
+    gaps = np.sort(to_objects, axis=0)[:2].sum(0).reshape(objects.shape)
+    return torch.tensor(1 + raised * w0 * np.exp(-(gaps**2) / (2 * sigma**2))).float()
+
+
+@pytest.mark.parametrize("shape, spacing", [((31, 24), (1, 0.5)), ((6, 9, 13), (2.5, 1, 0.7))])
+@pytest.mark.parametrize("sigma", [0.8, 5])
+def test_border_is_the_papers_formula(shape, spacing, sigma):
+    from scipy import ndimage
+
+    random = np.random.default_rng(0)
+    labels = random.choice([0, 1, 7, 255], size=shape, p=[0.85, 0.09, 0.03, 0.03])
+    ones, sevens = (ndimage.label(labels == value)[0] for value in (1, 7))
+    objects = np.where(sevens > 0, sevens + ones.max(), ones)
+    options = {"w0": 6, "sigma": sigma, "spacing": spacing}
+
+    expected = border_by_brute_force(objects, labels == 0, **options)
+    assert_close(border(labels, ignore_index=255, **options), expected, rtol=2e-7, atol=0)
+    expected = border_by_brute_force((labels + 1) % 256, labels != 255, **options)
+    result = border(labels, ignore_index=255, background=None, **options)
+    assert_close(result, expected, rtol=2e-7, atol=0)
+
+
+def test_border_takes_each_image_of_a_batch_by_itself():
+    batch = torch.tensor([[[1, 0, 0, 1]], [[0, 1, 1, 0]], [[0, 0, 0, 0]]])
+    gap = 1 + 10 * math.exp(-9 / 50)
+    expected = torch.tensor([[[1, gap, gap, 1]], [[1, 1, 1, 1]], [[1, 1, 1, 1]]])
+    assert_close(border(batch.bool()), expected)
+    assert_close(border(batch[:, None].half()), expected[:, None])
+    assert_close(border(batch[0], spacing=2, sigma=10), expected[0])
+    assert border(batch[:, :0]).shape == (3, 0, 4)
+
+
+def test_border_refusals(monkeypatch):
+    labels = torch.zeros(1, 3, 3)
+    for given, options, error, match in [
+        (labels + 0.5, {}, IndexError, "holds 0.5"),
+        (labels[0, 0], {}, ValueError, "at least two axes"),
+        (labels, {"spacing": (1, 1, 1, 1)}, ValueError, "one value for each"),
+        (labels, {"spacing": (1, 0)}, ValueError, "positive"),
+        (labels, {"sigma": 0}, ValueError, "sigma"),
+    ]:
+        with pytest.raises(error, match=match):
+            border(given, **options)
+    monkeypatch.setitem(sys.modules, "scipy", None)
+    with pytest.raises(ImportError, match="pip install scipy"):
+        border(labels)

@@ -1,0 +1,134 @@
+"""Counting arrays that need not fit in memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from . import _arrays, _scoring
+from ._arrays import Array
+from ._errors import check_errors
+from ._scoring import Counts
+from ._scoring_arguments import Batch
+from ._screening import with_class_axis
+
+DEFAULT_MAX_BYTES = 64 * 2**20
+
+# Each sample and class of a block has counts of its own, which in a table outweigh the data.
+_MOST_SAMPLES_TIMES_CLASSES = 2**17
+_SECONDS_BEFORE_PROGRESS = 2.0
+
+_Item = TypeVar("_Item")
+
+
+class _Source(NamedTuple):
+    """One of the arrays. Blocks are given over the samples and voxels, and span all classes."""
+
+    name: str
+    array: Array
+    has_class_axis: bool
+    item_bytes: int
+
+    def over_voxels(self, by_axis: Sequence[_Item]) -> list[_Item]:
+        return [by_axis[0], *by_axis[1 + self.has_class_axis :]]
+
+    def with_classes(self, by_voxel_axis: Sequence[_Item], classes: _Item) -> list[_Item]:
+        return [by_voxel_axis[0], *[classes] * self.has_class_axis, *by_voxel_axis[1:]]
+
+    @property
+    def voxel_bytes(self) -> int:
+        return self.item_bytes * (self.array.shape[1] if self.has_class_axis else 1)
+
+    def key(self, block: Sequence[slice]) -> list[slice]:
+        parts = zip(self.with_classes(block, slice(None)), self.array.shape, strict=False)
+        return [slice(0, size) if size == 1 or part.stop is None else part for part, size in parts]
+
+    def read(self, block: Sequence[slice], rank: int) -> Tensor:
+        values = _arrays.read(self.name, self.array, self.key(block))
+        return with_class_axis(values, rank) if values.dim() else values.reshape([1] * rank)
+
+
+def _in_whole_array(message: str, sources: Sequence[_Source], block: Sequence[slice]) -> str:
+    """The message about a bad value in a block, with the position that its array has it at."""
+    found = re.match(r"(\w+) holds \S+ at position (\(.*?\))", message)
+    if found is None:
+        return message
+    source = next(source for source in sources if source.name == found[1])
+    local = [int(index) for index in re.findall(r"\d+", found[2])]
+    channel = local.pop(1) if len(local) > len(block) else 0
+    parts = zip(source.key(block), source.with_classes(local, channel), strict=False)
+    position = tuple(part.start + index for part, index in parts)
+    return f"{message[: found.start(2)]}{position}{message[found.end(2) :]}"
+
+
+def _count_block(whole: Batch, sources: Sequence[_Source], block: Sequence[slice]) -> Counts:
+    tensors = {source.name: source.read(block, whole.rank) for source in sources}
+    device = tensors["input"].device
+    tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+    batch = Batch(tensors["input"], tensors["target"], tensors.get("voxel_weight"), *whole[3:])
+    try:
+        counts = _scoring.count(batch)
+        if device.type == "cuda":
+            check_errors()
+    except (IndexError, RuntimeError) as error:
+        error.args = (_in_whole_array(str(error), sources, block),)
+        raise
+    return counts
+
+
+def _block_shape(sources: Sequence[_Source], classes: int, max_bytes: int) -> list[int]:
+    voxel_bytes = sum(source.voxel_bytes for source in sources)
+    if max_bytes < voxel_bytes:
+        raise ValueError(f"max_bytes is {max_bytes}, but a single voxel takes {voxel_bytes} bytes")
+    largest = max(sources[:2], key=lambda source: source.voxel_bytes)
+    samples, *spatial = largest.over_voxels(largest.array.shape)
+    return _arrays.block_shape(
+        [min(samples, _MOST_SAMPLES_TIMES_CLASSES // classes), *spatial],
+        largest.over_voxels(_arrays.strides_of(largest.array)),
+        largest.over_voxels(_arrays.chunks_of(largest.array)),
+        max_bytes // voxel_bytes,
+    )
+
+
+def _slices(size: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+def count(
+    whole: Batch, arrays: Sequence[Array | None], max_bytes: int, progress: bool
+) -> Iterator[Counts]:
+    """The counts of one run of whole samples after another.
+
+    `arrays` are the input, target and map, and `whole` is their checked batch of stand-ins.
+    """
+    from tqdm import tqdm  # Here, so that importing voxloss does not pay for it.
+
+    sources = [
+        _Source(name, array, len(array.shape) == whole.rank, stand_in.element_size())
+        for name, array, stand_in in zip(Batch._fields, arrays, whole, strict=False)
+        if array is not None and isinstance(stand_in, Tensor)
+    ]
+    samples, *spatial = shape = sources[0].over_voxels(whole.input.shape)
+    sample_step, *spatial_steps = _block_shape(sources, whole.classes, max_bytes)
+    with tqdm(
+        desc="Scoring",
+        total=math.prod(shape),
+        unit=" voxels",
+        unit_scale=True,
+        delay=_SECONDS_BEFORE_PROGRESS,
+        disable=not progress,
+    ) as bar:
+        for run in _slices(samples, sample_step):
+            total = None
+            for region in itertools.product(*map(_slices, spatial, spatial_steps)):
+                block = (run, *region)
+                counts = _count_block(whole, sources, block)
+                total = counts if total is None else Counts(*map(Tensor.add, total, counts))
+                bar.update(math.prod(part.stop - part.start for part in block))
+            if total is not None:
+                yield total

@@ -1,0 +1,75 @@
+"""Boosting a weight map."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _arguments as check
+from .. import _counting
+from .._counting_reference import float64_sum
+from .._kernels import MASS_TOTAL
+from .._screening import comparable, with_class_axis
+from .._spec import real_dtype
+
+
+def boost(
+    input: Tensor,
+    target: Tensor,
+    voxel_weight: Tensor | None,
+    *,
+    ignore_index: int | None = -100,
+    learning_rate: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One round of multi-class AdaBoost (SAMME): the voxels that `input` gets wrong gain weight.
+
+    Args:
+        input: Logits or probabilities, `[N, C, *S]`.
+        target: Labels, `[N, *S]` or `[N, 1, *S]`.
+        voxel_weight: The map so far. None stands for all ones.
+
+    Returns:
+        `(weight, error, alpha)`. `error` is the weighted share of misclassified voxels, and
+        `alpha = learning_rate · (log((1 − error) / error) + log(C − 1))`; both are 0-d tensors.
+        In the new map, floating and `[N, *S]`, those voxels have grown by `exp(alpha)` against the
+        rest. The total over counted voxels is kept, and ignored ones keep their weight. At error 0,
+        or no better than chance, alpha is 0 and the map's values are unchanged.
+    """
+    check.check_input(input, min_rank=2)
+    classes, rank = input.shape[1], input.dim()
+    if classes < 2:
+        raise ValueError(
+            f"input has shape {check.shape_text(input.shape)}, but needs a channel for each of at "
+            "least two classes; for one sigmoid logit x, pass torch.cat([-x, x], 1)"
+        )
+    target = check.operand("target", target, input)
+    if check.is_dense(target, input, softmax=True):
+        raise ValueError("target has input's shape, but must hold labels; pass target.argmax(1)")
+    voxel_weight = check.voxel_weight(voxel_weight, input, softmax=True)
+    ignore_index = check.ignore_index(ignore_index)
+    rate = check.number("learning_rate", learning_rate)
+    if not 0 < rate < math.inf:
+        raise ValueError(f"learning_rate must be positive and finite, not {rate}")
+
+    v = input.new_ones([1] * rank) if voxel_weight is None else voxel_weight.detach()
+    real = torch.promote_types(real_dtype(input), real_dtype(v))
+    v = with_class_axis(v, rank).to(real)
+    # For its checks: it raises for a bad label or weight, and on CUDA is NaN meanwhile.
+    as_target = v if target.dim() == rank else v.squeeze(1)
+    mass = _counting.weigh(target, as_target, v.new_ones(classes), ignore_index)[MASS_TOTAL]
+
+    labels, v = comparable(with_class_axis(target, rank).squeeze(1)), v.squeeze(1)
+    agrees = _counting.predict(input) == labels
+    counted = torch.ones_like(agrees) if ignore_index is None else labels != ignore_index
+    right, wrong = (float64_sum(torch.where(counted & mask, v, 0)) for mask in (agrees, ~agrees))
+    total = torch.where(mass.isnan(), math.nan, right + wrong)
+    odds = (classes - 1) * right / wrong
+    learns = (wrong > 0) & (odds > 1) & (total > 0)
+    alpha = torch.where(learns, rate * odds.log(), 0)
+
+    # By exp(-alpha), which cannot overflow.
+    growth = torch.where(learns, total / (right * (-alpha).exp() + wrong), 1)
+    factor = torch.where(agrees, (growth * (-alpha).exp()).to(v), growth.to(v))
+    return torch.where(counted, v * factor, v), (wrong / total).to(v), alpha.to(v)

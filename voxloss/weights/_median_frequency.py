@@ -1,0 +1,60 @@
+"""Class weights from the labels of a data set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _arguments as check
+from .. import _arrays, _scoring_arguments, _streaming
+from .._arrays import Array
+
+
+def _voxels_by_class(labels: Any, classes: int, ignore_index: int | None) -> Iterator[Tensor]:
+    """`[samples, C]` for one run of samples after another."""
+    if isinstance(labels, (tuple, list, dict)):
+        raise TypeError(
+            f"each batch must be an array of labels, not a {type(labels).__name__}; "
+            "pick them out, as in (labels for images, labels in loader)"
+        )
+    like = _arrays.stand_in("labels", labels)
+    if like.dim() < 3:
+        raise ValueError(
+            f"labels has shape {check.shape_text(like.shape)}, but must be a batch of images, "
+            "(N, H, W) or (N, D, H, W); for a single image pass labels[None]"
+        )
+    whole = _scoring_arguments.batch(like, like, None, classes, "softmax", ignore_index, "labels")
+    for counts in _streaming.count(whole, (labels, labels), _streaming.DEFAULT_MAX_BYTES, True):
+        yield counts.per_sample[2].cpu()
+
+
+def median_frequency(
+    labels: Array | Iterable[Array], num_classes: int, *, ignore_index: int | None = -100
+) -> Tensor:
+    """Class weights by median frequency balancing, as SegNet uses them.
+
+    A class's frequency is its share of the counted voxels in those images that hold it. Its weight
+    is the median of the frequencies over its own, or 0 if it never occurs.
+
+    Args:
+        labels: The whole data set as `[N, *S]`, in any array that `voxloss.evaluate` takes, or an
+            iterable of such batches. Axis 0 always counts images: one volume is `volume[None]`.
+
+    Returns:
+        A float32 tensor `[C]` on the CPU.
+    """
+    classes = _scoring_arguments.positive_integer("num_classes", num_classes)
+    ignore_index = check.ignore_index(ignore_index)
+    batches: Any = [labels] if _arrays.is_array(labels) else labels
+    own, around = torch.zeros(2, classes, dtype=torch.int64, device="cpu")
+    for batch in batches:
+        for voxels in _voxels_by_class(batch, classes, ignore_index):
+            own += voxels.sum(0)
+            around += ((voxels > 0) * voxels.sum(1, keepdim=True)).sum(0)
+    if not own.any():
+        raise ValueError("labels holds no voxel that counts: it is empty, used up, or all ignored")
+    frequency = own.double() / around
+    return torch.where(own > 0, frequency.nanquantile(0.5) / frequency, 0).float()

@@ -99,17 +99,15 @@ class CrossEntropyLoss(Fusable, nn.Module):
                     "use_mask=True needs reduction='mean', no avg_factor and ignore_index=None"
                 )
             return self.loss_weight * self._mask_loss(cls_score, label, weight)
-        plan = self._plan_call(cls_score, label, weight, avg_factor, reduction, ignore_index)
+        plan = self._plan(
+            cls_score,
+            label,
+            weight,
+            avg_factor=avg_factor,
+            ignore_index=ignore_index,
+            reduction=reduction,
+        )
         return self._finish(_autograd.sums(cls_score, plan, self.inplace_backward), plan, cls_score)
-
-    def _plan(
-        self,
-        input: Tensor,
-        target: Tensor,
-        voxel_weight: Tensor | None = None,
-        denominator: Denominator = None,
-    ) -> Plan:
-        return self._plan_call(input, target, voxel_weight, None, self.reduction, -100)
 
     def _finish(self, sums: Sums, plan: Plan, input: Tensor) -> Tensor:
         loss = sums.pointwise
@@ -130,25 +128,27 @@ class CrossEntropyLoss(Fusable, nn.Module):
         values = torch.tensor(self.class_weight, dtype=real_dtype(input), device="cpu")
         return on_device(values, input)
 
-    def _plan_call(
+    def _plan(
         self,
         input: Tensor,
         target: Tensor,
-        pixel_map: Tensor | None,
-        avg_factor: float | Tensor | None,
-        reduction: str,
-        ignore_index: int | None,
+        voxel_weight: Tensor | None = None,
+        denominator: Denominator = None,
+        *,
+        avg_factor: float | Tensor | None = None,
+        ignore_index: int | None = -100,
+        reduction: str | None = None,
     ) -> Plan:
+        reduction = reduction or self.reduction
         check.check_input(input, min_rank=2, name="cls_score")
         if avg_factor is not None and reduction == "sum":
             raise ValueError("avg_factor needs reduction='mean', but reduction is 'sum'")
         class_weight = self._class_weight(input)
         if self.use_sigmoid:
-            plan = _sigmoid_plan(input, target, pixel_map, class_weight, ignore_index)
+            plan = _sigmoid_plan(input, target, voxel_weight, class_weight, ignore_index)
         else:
-            options = (class_weight, ignore_index, "sum", 0.0, pixel_map, None, 0.0)
+            options = (class_weight, ignore_index, "sum", 0.0, voxel_weight, None, 0.0)
             plan = _plans.cross_entropy(input, target, *options)
-        denominator: Denominator = None
         if reduction == "mean" and avg_factor is not None:
             denominator = avg_factor + _EPSILON
         elif reduction == "mean":

@@ -23,7 +23,7 @@ from .._distributed import pool_over_ranks
 from .._fusable import Fusable
 from .._modules import BCEWithLogitsLoss, CrossEntropyLoss
 from .._overlap import compound_loss, plan_for
-from .._screening import with_class_axis
+from .._screening import is_ignored, with_class_axis
 from .._spec import Activation, InputKind, Plan, Ratio, Spec, Sums, Term
 from ._shared import masked
 
@@ -209,12 +209,9 @@ class DC_and_CE_loss(_Compound):
             spec=plan.spec._replace(activation=Activation.SOFTMAX, ignore_index=ignored)
         )
 
-    def _reduce_ce(self, losses: Tensor) -> Tensor:
-        return losses
-
     def _finish(self, sums: Sums, plan: Plan, input: Tensor) -> Tensor:
         if sums.pointwise is not None:
-            sums = Sums(self._reduce_ce(sums.pointwise), sums.overlap)
+            sums = Sums(self.ce._finish(sums, plan, input), sums.overlap)
         return _dice_and_pointwise(self.dc, sums, self.weight_dice, self.weight_ce)
 
     def _why_unfusable(self) -> str | None:
@@ -232,10 +229,10 @@ class DC_and_CE_loss(_Compound):
         if self.weight_dice == 0 or (self._terms_ignore_alike() and not self._has_custom_dice):
             return super()._evaluate(input, target, voxel_weight)
         # First, so that a bad label is reported before a custom Dice indexes with it.
-        ce = self._reduce_ce(self.ce._evaluate(input, target, voxel_weight))
+        ce = self.ce._evaluate(input, target, voxel_weight)
         target, counted = with_class_axis(target, input.dim()), None
         if self.ignore_label is not None:
-            counted = target != self.ignore_label
+            counted = ~is_ignored(target, self.ignore_label)
             target = torch.where(counted, target, target.new_zeros(()))
         dice = self.weight_dice * self._dice_alone(input, target, counted, voxel_weight)
         return dice if self.weight_ce == 0 else dice + self.weight_ce * ce
@@ -269,10 +266,6 @@ class DC_and_topk_loss(DC_and_CE_loss):
     def _make_ce(self, ce_kwargs: Mapping[str, Any]) -> CrossEntropyLoss:
         return _TopK(**ce_kwargs)
 
-    def _reduce_ce(self, losses: Tensor) -> Tensor:
-        count = math.floor(losses.numel() * self.ce.k / 100)
-        return losses.flatten().topk(count, sorted=False).values.mean()
-
     def _why_unfusable(self) -> str | None:
         return "the top-k term"
 
@@ -292,7 +285,7 @@ class DC_and_topk_loss(DC_and_CE_loss):
 
 
 class _TopK(CrossEntropyLoss):
-    """The `ce` of the top-k loss: the options of nnU-Net's TopKLoss, and a loss per voxel."""
+    """The `ce` of the top-k loss: nnU-Net's TopKLoss. Ignored voxels count towards k."""
 
     def __init__(
         self,
@@ -307,6 +300,11 @@ class _TopK(CrossEntropyLoss):
         self.k = check.number("k", k)
         if not 0 < self.k <= 100:
             raise ValueError(f"k is a percentage, and must be above 0 and at most 100, not {k}")
+
+    def _finish(self, sums: Sums, plan: Plan, input: Tensor) -> Tensor:
+        assert sums.pointwise is not None
+        losses = sums.pointwise.flatten()
+        return losses.topk(math.floor(losses.numel() * self.k / 100), sorted=False).values.mean()
 
 
 class DC_and_BCE_loss(_Compound):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ... import _arguments as check
 from ..._fusable import Fusable
 from ..._overlap import check_choice, plan_for
+from ..._screening import is_ignored
 from ..._spec import Plan, Spec, real_dtype, uses_softmax
 from .._shared import masked, on_device
 
@@ -124,7 +125,7 @@ class SingleLoss(MonaiLoss):
                 "fused; pass labels with to_onehot_y=True, or a bool or integer one-hot target"
             )
         if classes == 1:
-            counted = target != index
+            counted = ~is_ignored(target, index)
         elif 0 <= index < classes:
             counted = target.narrow(1, index, 1) != 1
         elif target.is_floating_point():

@@ -13,7 +13,7 @@ from ... import _arguments as check
 from ... import _autograd, _formulas
 from ..._arguments import Denominator
 from ..._overlap import along_classes
-from ..._screening import screen, with_class_axis
+from ..._screening import is_ignored, screen, with_class_axis
 from ..._spec import Plan, Reduction, Spec, Sums, Term, real_dtype
 from .._shared import masked
 from ._base import SingleLoss, Weights, class_weights, refuse_no_space, warn
@@ -122,7 +122,7 @@ class FocalLoss(SingleLoss):
         if self.reduction != "sum" or (counted is None and index is None):
             return plan
         if index is not None:
-            counted = masked(counted, plan.target.to(real_dtype(input)) != index, rank)
+            counted = masked(counted, ~is_ignored(plan.target, index), rank)
         assert counted is not None
         # A bad weight stays out of the count, so that the pass reports it where it is.
         counted = with_class_axis(counted, rank).to(real_dtype(input))
@@ -190,4 +190,4 @@ def _softmax_terms_by_class(input: Tensor, plan: Plan) -> Tensor:
         mass = mass * weight.to(x.dtype)
     first = spec.first_class
     log_p = x[:, first:].log_softmax(1)
-    return screened.v * _formulas._focal_cost(mass[:, first:], log_p, spec.gamma)
+    return screened.v * _formulas.focal_cost(mass[:, first:], log_p, spec.gamma)

@@ -23,7 +23,7 @@ struct ClassScan {
   static constexpr int kBatch = 8;  // Classes whose loads are in flight together.
 
   Problem problem;
-  Stage<T> stage;
+  Stage stage;
 
   void plan(SharedLayout& layout, const Problem& posed) {
     problem = posed;
@@ -41,14 +41,15 @@ struct ClassScan {
   VOX_DEVICE Winners operator()(const Lanes& lanes, int64_t sample, int64_t start,
                                 Visitor visitor) const {
     const Operand& input = problem.input;
-    const T* row = input.at<T>(row_offset(input, sample));
-    const T* source = row + (kStaged ? start : lanes.first) * input.strides[0];
+    int staged = 0;
     if constexpr (kStaged) {
+      const char* const source = stage.start_of(input, sample, start);
       sync_block();
       stage.start_filling(source,
                           static_cast<int>(least<int64_t>(problem.voxels - start, kTileVoxels)));
       finish_copies();
       sync_block();
+      staged = stage.position(source, thread_index());
     }
     Winners winners;
     VOX_UNROLL
@@ -60,26 +61,36 @@ struct ClassScan {
     for (auto left = lanes.has(0) ? static_cast<int32_t>(problem.classes) : 0; left > 0;
          left -= kBatch) {
       const int32_t first = static_cast<int32_t>(problem.classes) - left;
-      Raw<kVoxels> raw[kBatch] = {};
+      Raw<kVoxels> raw[kBatch];
+      const auto filler = raw_minus_infinity<T, kVoxels>(input.dtype);
       VOX_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
-        if (k >= left) break;
-        if constexpr (kStaged) {
-          raw[k].set_single(0, stage.tile.get(stage.index(source, thread_index()) + first + k));
-          continue;
-        } else if constexpr (Lanes::kStep == 1) {
-          lanes.read(source, raw[k]);
-        } else {
-          lanes.read(source, raw[k], input.strides[0]);
+      for (int k = 0; k < kBatch; ++k) raw[k] = filler;
+      visit_input_size<T>(input.dtype, [&](auto tag) {
+        using Word = typename decltype(tag)::Type;
+        const Word* source =
+            input.at<Word>(row_offset(input, sample, first) + lanes.first * input.strides[0]);
+        VOX_UNROLL
+        for (int k = 0; k < kBatch; ++k, source += input.class_stride) {
+          if (k >= left) continue;
+          if constexpr (kStaged) {
+            raw[k].set_single(0, stage.get<Word>(staged, first + k));
+          } else if constexpr (Lanes::kStep == 1) {
+            lanes.read(source, raw[k]);
+          } else {
+            lanes.read(source, raw[k], input.strides[0]);
+          }
         }
-        source += input.class_stride;
-      }
+      });
       Real x[kBatch][kVoxels];
+      visit_input<T>(input.dtype, [&](auto tag) {
+        VOX_UNROLL
+        for (int k = 0; k < kBatch; ++k)
+          decode_input<typename decltype(tag)::Type, Lanes>(input.dtype, raw[k], x[k]);
+      });
       VOX_UNROLL
       for (int k = 0; k < kBatch; ++k) {
         VOX_UNROLL
         for (int i = 0; i < kVoxels; ++i) {
-          x[k][i] = k < left ? widen(Lanes::template get<T>(raw[k], i)) : -kInfinity<Real>;
           if (!beats(x[k][i], winners.best[i])) continue;
           winners.best[i] = x[k][i];
           winners.cls[i] = first + k;
@@ -94,18 +105,14 @@ struct ClassScan {
 // Returns launch(Tag<ClassScan<...>>{}) for the scan that suits the input.
 template <class Launch>
 auto with_class_scan(const Problem& problem, Launch launch) {
-  return visit_floating(problem.input.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    if constexpr (!std::is_same_v<T, double>) {
-      // Short voxels share their cache lines with the neighbours', and need no staging.
-      const int64_t voxel_bytes = problem.classes * sizeof(T);
-      if (!problem.input.planar() && voxel_bytes > 32 && voxel_bytes <= 432) {
-        return launch(Tag<ClassScan<T, Loose<1>>>{});
-      }
-      if (packable(problem, 4)) return launch(Tag<ClassScan<T, Packed<4>>>{});
-    }
-    return launch(Tag<ClassScan<T, Loose<4>>>{});
-  });
+  if (problem.is_double()) return launch(Tag<ClassScan<double, Loose<4>>>{});
+  // Short voxels share their cache lines with the neighbours', and long ones would not fit.
+  const int64_t voxel_bytes = problem.classes * size_of(problem.input.dtype);
+  if (!problem.input.planar() && voxel_bytes > 32 && voxel_bytes <= 432) {
+    return launch(Tag<ClassScan<AnyFloat, Loose<1>>>{});
+  }
+  if (packable(problem, 4)) return launch(Tag<ClassScan<AnyFloat, Packed<4>>>{});
+  return launch(Tag<ClassScan<AnyFloat, Loose<4>>>{});
 }
 
 }  // namespace voxloss::cuda

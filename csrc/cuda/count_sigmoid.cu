@@ -33,7 +33,7 @@ struct CountSigmoid {
         const auto raw = lanes.fetch(input, row_offset(input, plane.sample, plane.cls));
         Real x[kCount], t[kCount], weights[kCount];
         bool ignored[kCount];
-        plane.read(lanes, t, weights, ignored);
+        plane.read(lanes, plane.fetch_target(lanes), t, weights, ignored);
         decode_values<Lanes>(input.dtype, raw, x);
         Real tile_loss = 0, tile_mass = 0;
         VOX_UNROLL

@@ -165,7 +165,8 @@ struct CountSoftmax {
       for (int i = 0; i < kVoxels; ++i) {
         VOX_UNROLL
         for (int k = 0; k < Scan::kBatch; ++k) {
-          if (scored.actual[i] - first == k) picked[i] = x[k][i];
+          const Real value = x[k][i], earlier = picked[i];
+          picked[i] = scored.actual[i] - first == k ? value : earlier;
         }
         if (logits) {
           const Real old_shift = shift[i];

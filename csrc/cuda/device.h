@@ -44,6 +44,17 @@ VOX_DEVICE void store(T* address, T value) {
   *address = value;
 }
 
+// base + stride * index, in one instruction. Left to itself, the compiler takes about eight.
+template <class T>
+VOX_DEVICE T* strided(T* base, uint32_t stride, uint32_t index) {
+  T* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;"
+      : "=l"(address)
+      : "r"(stride), "r"(index * uint32_t{sizeof(T)}), "l"(base));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 VOX_DEVICE void atomic_add(int64_t* address, int64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(address), static_cast<unsigned long long>(value));
 }

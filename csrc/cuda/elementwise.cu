@@ -12,8 +12,13 @@ constexpr int kThreads = 128;
 // The forms in everyday use get kernels of their own, with the other formulas compiled away.
 template <Term kTerm, Activation kActivation = Activation::kOff>
 struct FixedForm {
+  static constexpr bool kGeneral = false;
+
   static bool matches(const Problem& problem) {
-    return problem.first_class == 0 && problem.form.term == kTerm &&
+    for (const Operand* factor : {&problem.weight, &problem.pos_weight, &problem.upstream}) {
+      if (!is_plain(*factor, problem)) return false;
+    }
+    return problem.dense && problem.first_class == 0 && problem.form.term == kTerm &&
            problem.form.activation == kActivation && problem.form.moments == Moments::kLinear;
   }
   VOX_DEVICE static Form of(const Problem&, int64_t) {
@@ -22,43 +27,61 @@ struct FixedForm {
 };
 
 struct AnyForm {
+  static constexpr bool kGeneral = true;
+
   VOX_DEVICE static Form of(const Problem& problem, int64_t cls) {
     return form_of_class(problem, cls);
   }
 };
 
-// One plane's operands, and a thread's elements of one tile of it.
-template <class T, class Lanes>
+// One plane's operands, tile after tile. A thread holds few bytes, so to keep the memory busy it
+// fetches the next tile's input and target before it computes on this one's.
+template <class T, class Lanes, bool kGeneral>
 struct ElementReader {
   using Real = RealFor<T>;
   static constexpr int kCount = Lanes::kCount;
 
   const Problem& problem;
-  Plane<Real, Lanes> plane;
-  Factor<Real, Lanes> weight, pos_weight;
+  Plane<Real, Lanes, kGeneral> plane;
+  Factor<Real, Lanes, kGeneral> weight, pos_weight;
 
-  VOX_DEVICE ElementReader(const Problem& posed, int64_t row)
+  int64_t stride;
+  Raw<kCount> raw_input, raw_target;
+
+  VOX_DEVICE ElementReader(const Problem& posed, const Split& split, int64_t row)
       : problem(posed),
         plane(problem, row),
         weight(problem.weight, plane.sample, plane.cls),
-        pos_weight(problem.pos_weight, plane.sample, plane.cls) {}
-
-  VOX_DEVICE T* address(const Operand& operand, const Lanes& lanes) const {
-    return operand.at<T>(row_offset(operand, plane.sample, plane.cls) + lanes.first);
+        pos_weight(problem.pos_weight, plane.sample, plane.cls),
+        stride(split.stride()) {
+    fetch(split.first_voxel());
   }
 
-  VOX_DEVICE void read(const Lanes& lanes, Element<Real> (&elements)[kCount],
-                       bool (&ignored)[kCount]) const {
-    Raw<kCount> raw;
-    lanes.read(address(problem.input, lanes), raw);
-    Real t[kCount], v[kCount], weights[kCount], pos_weights[kCount];
-    plane.read(lanes, t, v, ignored);
+  template <class Stored>
+  VOX_DEVICE Stored* address(Tag<Stored>, const Operand& operand, const Lanes& lanes) const {
+    return operand.at<Stored>(row_offset(operand, plane.sample, plane.cls) + lanes.first);
+  }
+
+  VOX_DEVICE void fetch(int64_t start) {
+    const Lanes lanes(start, thread_index(), problem.voxels);
+    raw_input = {};
+    visit_input_size<T>(problem.input.dtype, [&](auto tag) {
+      if (lanes.has(0)) lanes.read(address(tag, problem.input, lanes), raw_input);
+    });
+    raw_target = plane.fetch_target(lanes);
+  }
+
+  VOX_DEVICE void read(int64_t start, Element<Real> (&elements)[kCount], bool (&ignored)[kCount]) {
+    const Lanes lanes(start, thread_index(), problem.voxels);
+    Real x[kCount], t[kCount], v[kCount], weights[kCount], pos_weights[kCount];
+    plane.read(lanes, raw_target, t, v, ignored);
     weight.read(lanes, weights);
     pos_weight.read(lanes, pos_weights);
+    decode_input<T, Lanes>(problem.input.dtype, raw_input, x);
+    fetch(start + stride);
     VOX_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const Real x = widen(Lanes::template get<T>(raw, i));
-      elements[i] = {x, t[i], v[i], weights[i], pos_weights[i], 0, 0};
+      elements[i] = {x[i], t[i], v[i], weights[i], pos_weights[i], 0, 0};
     }
   }
 };
@@ -68,7 +91,7 @@ struct ElementwiseForward {
   using Real = RealFor<T>;
   static constexpr int kCount = Lanes::kCount;
   static constexpr int kMaxThreads = kThreads;
-  static constexpr int kMinBlocks = sizeof(T) == 8 ? 2 : 4;
+  static constexpr int kMinBlocks = Forms::kGeneral ? 3 : 4;
 
   Problem problem;
   Numbers<Real> numbers;
@@ -79,13 +102,12 @@ struct ElementwiseForward {
     const Split& split = partials.split;
     RunningSum<Real> loss, mass;
     for (int64_t row = split.first_row(); row < split.rows; row += split.blocks) {
-      const ElementReader<T, Lanes> reader(problem, row);
+      ElementReader<T, Lanes, Forms::kGeneral> reader(problem, split, row);
       const Form form = Forms::of(problem, reader.plane.cls);
       RunningSum<Real> overlap[kOverlapSums];
       VOX_NO_UNROLL
       for (int64_t start = split.first_voxel(); start < problem.voxels; start += split.stride()) {
-        const Lanes lanes(start, thread_index(), problem.voxels);
-        if (lanes.has(0)) add_tile(reader, form, lanes, loss, mass, overlap);
+        add_tile(reader, form, start, loss, mass, overlap);
       }
       if (!form.overlaps()) continue;
       VOX_UNROLL
@@ -97,12 +119,14 @@ struct ElementwiseForward {
     partials.record_totals(block_sum, loss, mass);
   }
 
-  VOX_DEVICE void add_tile(const ElementReader<T, Lanes>& reader, Form form, const Lanes& lanes,
-                           RunningSum<Real>& loss, RunningSum<Real>& mass,
+  VOX_DEVICE void add_tile(ElementReader<T, Lanes, Forms::kGeneral>& reader, Form form,
+                           int64_t start, RunningSum<Real>& loss, RunningSum<Real>& mass,
                            RunningSum<Real> (&overlap)[kOverlapSums]) const {
+    const Lanes lanes(start, thread_index(), problem.voxels);
+    if (!lanes.has(0)) return;
     Element<Real> elements[kCount];
     bool ignored[kCount];
-    reader.read(lanes, elements, ignored);
+    reader.read(start, elements, ignored);
     Real losses[kCount];
     Real tile_loss = 0, tile_mass = 0;
     Overlap<Real> tile_overlap{};
@@ -128,10 +152,8 @@ struct ElementwiseForward {
       overlap[kPredicted].add(tile_overlap.predicted);
       overlap[kActual].add(tile_overlap.actual);
     }
-    const Operand& output = problem.output;
-    if (!output.present()) return;
-    const int64_t row = row_offset(output, reader.plane.sample, reader.plane.cls);
-    lanes.write(output.at<Real>(row + lanes.first), losses);
+    if (problem.output.present())
+      lanes.write(reader.address(Tag<Real>{}, problem.output, lanes), losses);
   }
 };
 
@@ -140,7 +162,7 @@ struct ElementwiseBackward {
   using Real = RealFor<T>;
   static constexpr int kCount = Lanes::kCount;
   static constexpr int kMaxThreads = kThreads;
-  static constexpr int kMinBlocks = sizeof(T) == 8 ? 2 : 4;
+  static constexpr int kMinBlocks = Forms::kGeneral ? 3 : 4;
 
   Problem problem;
   Numbers<Real> numbers;
@@ -150,8 +172,9 @@ struct ElementwiseBackward {
   VOX_DEVICE void run() const {
     const auto shared = SharedUpstream<Real>::of(upstream, problem.form);
     for (int64_t row = split.first_row(); row < split.rows; row += split.blocks) {
-      const ElementReader<T, Lanes> reader(problem, row);
-      const Factor<Real, Lanes> unreduced(problem.upstream, reader.plane.sample, reader.plane.cls);
+      ElementReader<T, Lanes, Forms::kGeneral> reader(problem, split, row);
+      const Factor<Real, Lanes, Forms::kGeneral> unreduced(problem.upstream, reader.plane.sample,
+                                                           reader.plane.cls);
       const Form form = Forms::of(problem, reader.plane.cls);
       const auto* slopes = static_cast<const Real*>(upstream.sums);
       const Real d_intersection =
@@ -164,8 +187,8 @@ struct ElementwiseBackward {
         Element<Real> elements[kCount];
         bool ignored[kCount];
         Real d_loss[kCount], gradient[kCount];
-        reader.read(lanes, elements, ignored);
         unreduced.read(lanes, d_loss);
+        reader.read(start, elements, ignored);
         VOX_UNROLL
         for (int i = 0; i < kCount; ++i) {
           Element<Real>& el = elements[i];
@@ -174,7 +197,9 @@ struct ElementwiseBackward {
                                          shared.scale * d_loss[i], d_intersection, d_predicted)
                             .own;
         }
-        lanes.write(reader.address(problem.output, lanes), gradient);
+        visit_input<T>(problem.output.dtype, [&](auto tag) {
+          lanes.write(reader.address(tag, problem.output, lanes), gradient);
+        });
       }
     }
   }
@@ -196,8 +221,10 @@ bool with_elementwise_kernel(const Problem& problem, Launch launch) {
         if (Probabilities::matches(problem)) return launch(Tag<Kernel<T, Lanes, Probabilities>>{});
         if (Compound::matches(problem)) return launch(Tag<Kernel<T, Lanes, Compound>>{});
       }
+      launch(Tag<Kernel<AnyFloat, Loose<4>, AnyForm>>{});
+    } else {
+      launch(Tag<Kernel<double, Loose<4>, AnyForm>>{});
     }
-    launch(Tag<Kernel<T, Loose<4>, AnyForm>>{});
   });
   return true;
 }

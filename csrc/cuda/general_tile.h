@@ -11,11 +11,20 @@
 
 namespace voxloss::cuda {
 
+// Out of line, since it divides, and only cropped or partly broadcast operands need it.
+inline VOX_COLD int64_t scattered_offset(const Operand& operand, int64_t voxel) {
+  return operand.voxel_offset(voxel);
+}
+
+VOX_DEVICE int64_t voxel_offset(const Operand& operand, int64_t voxel) {
+  return operand.rank == 1 ? voxel * operand.strides[0] : scattered_offset(operand, voxel);
+}
+
 template <class Real>
 struct GeneralTile {
   using M = Math<Real>;
   static constexpr int kThreads = 256;
-  static constexpr int kMinBlocks = sizeof(Real) == 8 ? 1 : 3;
+  static constexpr int kMinBlocks = sizeof(Real) == 8 ? 1 : 2;
   static constexpr int kMaxChunk = 1024 / sizeof(Real);
   static constexpr int kCapacity = 16 * (kMaxChunk + 1);
 

@@ -7,7 +7,8 @@
 
 namespace voxloss::cuda {
 
-template <class Real, class Lanes>
+// With kAnyTarget false, the target must be dense.
+template <class Real, class Lanes, bool kAnyTarget = true>
 struct Plane {
   static constexpr int kCount = Lanes::kCount;
 
@@ -21,13 +22,17 @@ struct Plane {
         cls(row - sample * problem.classes),
         map(problem.voxel_weight, sample, cls) {}
 
+  VOX_DEVICE Raw<kCount> fetch_target(const Lanes& lanes) const {
+    return lanes.fetch(problem.target, row_offset(problem.target, sample, cls));
+  }
+
   // Each element's target and checked weight. Missing elements come out as ignored.
-  VOX_DEVICE void read(const Lanes& lanes, Real (&t)[kCount], Real (&v)[kCount],
-                       bool (&ignored)[kCount]) const {
+  VOX_DEVICE void read(const Lanes& lanes, const Raw<kCount>& raw_target, Real (&t)[kCount],
+                       Real (&v)[kCount], bool (&ignored)[kCount]) const {
     const Operand& target = problem.target;
-    const auto raw_target = lanes.fetch(target, row_offset(target, sample, cls));
+
     map.read(lanes, v);
-    if (problem.dense) {
+    if (!kAnyTarget || problem.dense) {
       const auto rule = DenseRule<Real>::of(problem);
       decode_values<Lanes>(target.dtype, raw_target, t);
       VOX_UNROLL

@@ -30,11 +30,11 @@ struct SoftmaxBackward {
     for (int64_t sample = split.first_row(); sample < split.rows; sample += split.blocks) {
       load_slopes(sample);
       const Factor<Real, Lanes> map(problem.voxel_weight, sample);
-      const Factor<Real, Lanes> unreduced(problem.upstream, sample);
+      const Factor<Real, Lanes, false> unreduced(problem.upstream, sample);
       VOX_NO_UNROLL
       for (int64_t start = split.first_voxel(); start < problem.voxels; start += split.stride()) {
         Held held = tile.hold(start);
-        tile.read(held, sample, start, map);
+        tile.read(held, sample, start, map, overlaps || tile.numbers.gamma != 0);
         tile.shift(held);
         tile.exponentiate(held);
         PerVoxel dot = overlaps ? dot_of(held) : PerVoxel{};
@@ -42,15 +42,18 @@ struct SoftmaxBackward {
 
         Real d_loss[kVoxels];
         unreduced.read(held.lanes, d_loss);
+        LabelledVoxel<Real> voxels[kVoxels];
+        tile.summarise(held, voxels);
         LabelledGradient<Real> gradients[kVoxels];
         VOX_UNROLL
         for (int i = 0; i < kVoxels; ++i) {
-          if (shared.silent) held.voxels[i].v = 0;
+          if (shared.silent) held.v[i] = voxels[i].v = 0;
           gradients[i] =
-              labelled_gradient(tile.numbers, overlaps, held.voxels[i], shared.scale * d_loss[i],
+              labelled_gradient(tile.numbers, overlaps, voxels[i], shared.scale * d_loss[i],
                                 weight_sum, d_intersection.get(held.label(i)), dot[i]);
         }
-        write(held, gradients, sample, start);
+        differentiate(held, gradients);
+        write(held, sample, start);
       }
     }
   }
@@ -58,10 +61,12 @@ struct SoftmaxBackward {
   VOX_DEVICE void load_slopes(int64_t sample) const {
     const auto slope = [&](int sum, int cls) {
       const int64_t at = (sum * split.rows + sample) * tile.classes + cls;
-      return tile.problem.form.overlaps() ? load(static_cast<const Real*>(upstream.sums) + at) : 0;
+      const bool exists = tile.problem.form.overlaps() && cls < tile.classes;
+      return exists ? load(static_cast<const Real*>(upstream.sums) + at) : 0;
     };
     sync_block();
-    for (int cls = thread_index(); cls < tile.classes; cls += block_size()) {
+    VOX_NO_UNROLL
+    for (int cls = thread_index(); cls < tile.padded_classes(); cls += block_size()) {
       d_intersection.set(cls, slope(kIntersection, cls));
       d_predicted.set(cls, slope(kPredicted, cls));
     }
@@ -78,42 +83,49 @@ struct SoftmaxBackward {
     return dot;
   }
 
-  // The output may be the input: a thread overwrites only logits that it, or its block, has read.
-  VOX_DEVICE void write(const Held& held, const LabelledGradient<Real> (&gradients)[kVoxels],
-                        int64_t sample, int64_t start) const {
-    const Operand& output = tile.problem.output;
-    T* target;
-    if constexpr (Tile::kStaged) {
-      target = tile.staged_start(output, sample, start);
-      sync_block();
-    } else {
-      target = output.at<T>(row_offset(output, sample, tile.first_class()) + held.lanes.first);
-    }
+  VOX_DEVICE void differentiate(Held& held,
+                                const LabelledGradient<Real> (&gradients)[kVoxels]) const {
     held.for_each_class([&](int k) {
       const Real slope = d_predicted.get(tile.first_class() + k);
       const Real weight = tile.numbers.spread != 0 ? tile.weights.get(tile.first_class() + k) : 0;
-      Real values[kVoxels];
       VOX_UNROLL
       for (int i = 0; i < kVoxels; ++i) {
         const LabelledGradient<Real>& g = gradients[i];
         Real value =
             held.values[k][i] * (g.common + g.per_predicted * slope) + g.per_weight * weight;
-        if (tile.own_label(held, i) == k) value += g.spike;
-        values[i] = if_counted(held.voxels[i].v, value);
-      }
-      if constexpr (Tile::kStaged) {
-        VOX_UNROLL
-        for (int i = 0; i < kVoxels; ++i) {
-          tile.stage.tile.set(tile.staged_index(target, i) + k, narrow<T>(values[i]));
-        }
-      } else {
-        held.lanes.write(target, values);
-        target += output.class_stride;
+        if (held.label(i) - tile.first_class() == k) value += g.spike;
+        held.values[k][i] = if_counted(held.v[i], value);
       }
     });
+  }
+
+  // The output may be the input: a thread overwrites only logits that it, or its block, has read.
+  VOX_DEVICE void write(const Held& held, int64_t sample, int64_t start) const {
+    const Operand& output = tile.problem.output;
     if constexpr (Tile::kStaged) {
+      char* const target = tile.stage.start_of(output, sample, start);
+      sync_block();
+      visit_input<T>(output.dtype, [&](auto tag) {
+        held.for_each_class([&](int k) {
+          VOX_UNROLL
+          for (int i = 0; i < kVoxels; ++i) {
+            const auto value = narrow<typename decltype(tag)::Type>(held.values[k][i]);
+            if (k < held.count)
+              tile.stage.set(tile.staged_position(target, i), tile.first_class() + k, value);
+          }
+        });
+      });
       sync_block();
       tile.stage.drain(target, tile.staged_voxels(start));
+    } else {
+      const auto stride = static_cast<uint32_t>(output.class_stride);
+      visit_input<T>(output.dtype, [&](auto tag) {
+        auto* target = output.at<typename decltype(tag)::Type>(
+            row_offset(output, sample, tile.first_class()) + held.lanes.first);
+        held.for_each_class([&](int k) {
+          if (k < held.count) held.lanes.write(strided(target, stride, k), held.values[k]);
+        });
+      });
     }
   }
 };
@@ -125,8 +137,8 @@ bool try_softmax_backward(const Problem& problem, const Upstream& upstream, Runt
     SoftmaxBackward<typename decltype(tag)::Type> kernel{};
     SharedLayout layout;
     kernel.tile.plan(layout, problem);
-    layout.place(kernel.d_intersection, problem.classes);
-    layout.place(kernel.d_predicted, problem.classes);
+    layout.place(kernel.d_intersection, kernel.tile.padded_classes());
+    layout.place(kernel.d_predicted, kernel.tile.padded_classes());
     if (!layout.fits()) return false;
     kernel.split = Split::of(problem.samples, problem.voxels, kernel.tile.tile_voxels());
     kernel.upstream = upstream;

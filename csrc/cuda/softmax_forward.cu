@@ -10,6 +10,7 @@ struct SoftmaxForward {
   using Real = typename Tile::Real;
   using Held = typename Tile::Held;
   using PerVoxel = typename Tile::PerVoxel;
+  using Voxels = LabelledVoxel<Real>[Tile::kVoxels];
   static constexpr int kVoxels = Tile::kVoxels;
   static constexpr int kMaxThreads = Tile::kMaxThreads;
   static constexpr int kMinBlocks = Tile::kMinBlocks;
@@ -18,14 +19,16 @@ struct SoftmaxForward {
 
   Tile tile;
   Partials partials;
-  // [kOverlapSums, classes, width]: a column for each lane, so that the overlap sums take neither
-  // registers nor atomics.
+  // [warp of a slice, kOverlapSums, class, lane]: a column for each lane, so that the overlap sums
+  // take neither registers nor atomics.
   Shared<Real> columns;
 
   VOX_DEVICE void run() const {
     const Problem& problem = tile.problem;
     const Split& split = partials.split;
     const bool overlaps = problem.form.overlaps();
+    // The first slice does what is left per voxel, while the others start their next loads.
+    const bool leads = thread_index() < tile.width();
     if (overlaps) clear_columns();
     const Real weight_sum = tile.load_weights();
     RunningSum<Real> loss, mass;
@@ -37,17 +40,18 @@ struct SoftmaxForward {
         for (int i = 0; i < kTilesPerFlush && start < problem.voxels;
              ++i, start += split.stride()) {
           Held held = tile.hold(start);
-          tile.read(held, sample, start, map);
+          tile.read(held, sample, start, map, leads);
           tile.shift(held);
           PerVoxel shortfall = shortfall_of(held);
           tile.exponentiate(held);
           tile.join_slices(held, shortfall, tile.numbers.spread != 0);
           if (overlaps) add_predicted(held);
-          // The first slice does what is left per voxel, while the others start their next loads.
-          if (thread_index() >= tile.width()) continue;
-          if (overlaps) add_labelled(held);
-          add_loss(held, shortfall, weight_sum, sample, loss);
-          add_mass(held, mass);
+          if (!leads) continue;
+          Voxels voxels;
+          tile.summarise(held, voxels);
+          if (overlaps) add_labelled(held, voxels);
+          add_loss(held, voxels, shortfall, weight_sum, sample, loss);
+          add_mass(held, voxels, mass);
         }
         if (overlaps) flush_columns(sample, first, start >= problem.voxels);
       }
@@ -66,15 +70,15 @@ struct SoftmaxForward {
     return shortfall;
   }
 
-  VOX_DEVICE void add_loss(const Held& held, const PerVoxel& shortfall, Real weight_sum,
-                           int64_t sample, RunningSum<Real>& loss) const {
+  VOX_DEVICE void add_loss(const Held& held, const Voxels& voxels, const PerVoxel& shortfall,
+                           Real weight_sum, int64_t sample, RunningSum<Real>& loss) const {
     const Operand& output = tile.problem.output;
     if (tile.problem.form.term == Term::kOff) return;
     Real losses[kVoxels];
     Real sum = 0;
     VOX_UNROLL
     for (int i = 0; i < kVoxels; ++i) {
-      losses[i] = labelled_loss(tile.numbers, held.voxels[i], shortfall[i], weight_sum);
+      losses[i] = labelled_loss(tile.numbers, voxels[i], shortfall[i], weight_sum);
       sum += losses[i];
     }
     loss.add(sum);
@@ -83,71 +87,76 @@ struct SoftmaxForward {
     }
   }
 
-  VOX_DEVICE void add_mass(const Held& held, RunningSum<Real>& mass) const {
+  VOX_DEVICE void add_mass(const Held& held, const Voxels& voxels, RunningSum<Real>& mass) const {
     Real sum = 0;
     VOX_UNROLL
     for (int i = 0; i < kVoxels; ++i) {
-      const LabelledVoxel<Real>& voxel = held.voxels[i];
+      const LabelledVoxel<Real>& voxel = voxels[i];
       sum += mass_of(tile.problem.mass, voxel.v, voxel.w, held.codes[i] == kIgnoredLabel);
     }
     mass.add(sum);
   }
 
+  VOX_INLINE int line(int warp, int sum, int cls) const {
+    return ((warp * kOverlapSums + sum) * tile.padded_classes() + cls) * kWarpSize;
+  }
+  VOX_INLINE int column_entries() const { return line(tile.width() / kWarpSize, 0, 0); }
   VOX_DEVICE int column(int sum, int cls) const {
-    return ((sum * tile.classes + cls) << tile.width_log2) + tile.lane();
+    return line(tile.lane() / kWarpSize, sum, cls) + tile.lane() % kWarpSize;
   }
 
   VOX_DEVICE void add_predicted(const Held& held) const {
     Real scale[kVoxels];
     VOX_UNROLL
     for (int i = 0; i < kVoxels; ++i) {
-      scale[i] = Math<Real>::divide(held.voxels[i].v, held.voxels[i].partition);
+      scale[i] = Math<Real>::divide(held.v[i], held.partition[i]);
     }
     held.for_each_class([&](int k) {
-      const int at = column(kPredicted, tile.first_class() + k);
+      const int at = column(kPredicted, tile.first_class()) + k * kWarpSize;
       Real sum = 0;
       VOX_UNROLL
       for (int i = 0; i < kVoxels; ++i) {
-        if (held.voxels[i].v != 0) sum += held.values[k][i] * scale[i];
+        if (held.v[i] != 0) sum += held.values[k][i] * scale[i];
       }
       columns.add(at, sum);
     });
   }
 
-  VOX_DEVICE void add_labelled(const Held& held) const {
+  VOX_DEVICE void add_labelled(const Held& held, const Voxels& voxels) const {
     VOX_UNROLL
     for (int i = 0; i < kVoxels; ++i) {
-      const LabelledVoxel<Real>& voxel = held.voxels[i];
+      const LabelledVoxel<Real>& voxel = voxels[i];
       columns.add(column(kIntersection, held.label(i)), if_counted(voxel.v, voxel.v * voxel.p()));
       columns.add(column(kActual, held.label(i)), voxel.v);
     }
   }
 
   VOX_DEVICE void clear_columns() const {
-    const int size = kOverlapSums * tile.classes * tile.width();
-    for (int at = thread_index(); at < size; at += block_size()) columns.set(at, 0);
+    VOX_NO_UNROLL
+    for (int at = thread_index(); at < column_entries(); at += block_size()) columns.set(at, 0);
   }
 
   // Each thread empties whole lines of `columns`, from a start that keeps lanes in different banks.
   VOX_DEVICE void flush_columns(int64_t sample, bool first, bool last) const {
     sync_block();
     VOX_NO_UNROLL
-    for (int line = thread_index(); line < kOverlapSums * tile.classes; line += block_size()) {
+    for (int n = thread_index(); n < kOverlapSums * tile.classes; n += block_size()) {
+      const int sum = (n >= tile.classes) + (n >= 2 * tile.classes);
+      const int cls = n - sum * tile.classes;
       RunningSum<Real> total;
       VOX_NO_UNROLL
       for (int lane = 0; lane < tile.width(); lane += 4) {
         Real four[4];
         VOX_UNROLL
         for (int i = 0; i < 4; ++i) {
-          const int at = (line << tile.width_log2) + ((line + lane + i) & (tile.width() - 1));
+          const int at = line(lane / kWarpSize, sum, cls) + (n + lane + i) % kWarpSize;
           four[i] = columns.get(at);
           columns.set(at, 0);
         }
         total.add((four[0] + four[1]) + (four[2] + four[3]));
       }
-      const int sum = (line >= tile.classes) + (line >= 2 * tile.classes);
-      partials.record_overlap<Real>(sample, sum, line - sum * tile.classes, total.total(), first,
-                                    last);
+
+      partials.record_overlap<Real>(sample, sum, cls, total.total(), first, last);
     }
     sync_block();
   }
@@ -162,7 +171,7 @@ std::optional<Partials> try_softmax_forward(const Problem& problem, void* sums, 
     const int64_t width = problem.form.overlaps() ? problem.classes : 0;
     SharedLayout layout;
     kernel.tile.plan(layout, problem);
-    layout.place(kernel.columns, kOverlapSums * width * kernel.tile.width());
+    if (width > 0) layout.place(kernel.columns, kernel.column_entries());
     if (!layout.fits()) return false;
     partials = kernel.partials = Partials::of(problem.samples, problem.voxels,
                                               kernel.tile.tile_voxels(), width, sums, runtime);

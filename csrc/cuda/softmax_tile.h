@@ -20,6 +20,8 @@ struct SoftmaxTile {
   using M = Math<Real>;
   static constexpr int kClasses = kClassesPerThread;
   static constexpr int kVoxels = kVoxelsPerThread;
+  // Classes are passed over a group at a time. The last one is filled up with logits of -inf.
+  static constexpr int kGroup = kClasses > 4 ? 4 : 2;
   static constexpr bool kStaged = kHow == Access::kChannelsLast;
   using Lanes = std::conditional_t<kHow == Access::kPacked, Packed<kVoxels>, Loose<kVoxels>>;
   using PerVoxel = Pack<Real, kVoxels>;
@@ -37,8 +39,8 @@ struct SoftmaxTile {
   int32_t width_log2;  // Of a slice, in threads.
   Shared<Real> weights;
   Shared<PerVoxel> maxima, partitions, extras;  // By thread.
-  Shared<Real> picks;                           // By voxel.
-  Stage<T> stage;
+
+  Stage stage;
   BlockSum block_sum;
 
   void plan(SharedLayout& layout, const Problem& posed) {
@@ -46,17 +48,17 @@ struct SoftmaxTile {
     numbers = Numbers<Real>::of(problem);
     classes = static_cast<int32_t>(problem.classes);
     slices = ceil_div(classes, kClasses);
-    slice_classes = ceil_div(classes, slices);
+    slice_classes = round_up(ceil_div(classes, slices), kGroup);
     width_log2 = slices == 1 ? 7 : slices == 2 ? 6 : 5;
-    layout.place(weights, classes);
+    layout.place(weights, padded_classes());
     if (slices > 1) {
       for (auto* exchange : {&maxima, &partitions, &extras}) layout.place(*exchange, threads());
-      layout.place(picks, tile_voxels());
     }
     if (kStaged) stage.plan(layout, problem, tile_voxels());
     block_sum.plan(layout, threads());
   }
 
+  VOX_INLINE int padded_classes() const { return round_up(classes, kGroup); }
   VOX_INLINE int width() const { return 1 << width_log2; }
   VOX_INLINE int threads() const { return slices * width(); }
   VOX_INLINE int tile_voxels() const { return width() * kVoxels; }
@@ -67,8 +69,10 @@ struct SoftmaxTile {
   // Fills `weights`, and returns their sum if smoothing needs it.
   VOX_DEVICE Real load_weights() const {
     double sum = 0;
-    for (int cls = thread_index(); cls < classes; cls += block_size()) {
-      const Real weight = read_or_one<Real>(problem.weight, cls * problem.weight.class_stride);
+    VOX_NO_UNROLL
+    for (int cls = thread_index(); cls < padded_classes(); cls += block_size()) {
+      const Real weight =
+          cls < classes ? read_or_one<Real>(problem.weight, row_offset(problem.weight, 0, cls)) : 0;
       weights.set(cls, weight);
       sum += weight;
     }
@@ -80,90 +84,76 @@ struct SoftmaxTile {
   struct Held {
     Lanes lanes;
     int count;                       // Of classes: 0 past the row's end.
-    Real values[kClasses][kVoxels];  // x, then x - max x, then exp of that.
+    Real values[kClasses][kVoxels];  // x, x - max x, its exp, and at last the gradient.
     int32_t codes[kVoxels];
-    LabelledVoxel<Real> voxels[kVoxels];
+    Real v[kVoxels];
+    Raw<kVoxels> labelled = {};  // The logit of each label.
+    PerVoxel max, partition = {};
+
+    VOX_DEVICE Held(const Lanes& own, int classes) : lanes(own), count(classes) {}
 
     // A safe index. A voxel without a class has weight 0 or NaN, so any class will do.
     VOX_DEVICE int label(int i) const { return greatest(codes[i], 0); }
 
-    // Calls visitor(k) for each class, unrolled so that `values` stays in registers.
+    // Calls visitor(k) for each class and filler, unrolled so that `values` stays in registers.
     template <class Visitor>
     VOX_DEVICE void for_each_class(Visitor visitor) const {
       VOX_UNROLL
       for (int k = 0; k < kClasses; ++k) {
-        if (k >= count) break;
+        if (k % kGroup == 0 && k >= count) break;
         visitor(k);
       }
     }
   };
 
   VOX_DEVICE Held hold(int64_t start) const {
-    Held held{Lanes(start, lane(), problem.voxels), 0, {}, {}, {}};
-    if (held.lanes.has(0)) held.count = least(slice_classes, classes - first_class());
-    return held;
+    const Lanes lanes(start, lane(), problem.voxels);
+    return Held(lanes, lanes.has(0) ? least(slice_classes, classes - first_class()) : 0);
   }
 
-  // Where a channels-last tile begins, and how many voxels it has.
-  VOX_DEVICE T* staged_start(const Operand& operand, int64_t sample, int64_t start) const {
-    return operand.at<T>(row_offset(operand, sample) + start * classes);
-  }
   VOX_DEVICE int staged_voxels(int64_t start) const {
     return static_cast<int>(least<int64_t>(problem.voxels - start, tile_voxels()));
   }
-  VOX_DEVICE int staged_index(const T* tile_start, int i) const {
-    return stage.index(tile_start, Lanes::place(lane()) + i * Lanes::kStep) + first_class();
+  VOX_DEVICE int staged_position(const char* tile_start, int i) const {
+    return stage.position(tile_start, Lanes::place(lane()) + i * Lanes::kStep);
   }
 
   // Reads logits, labels and the map, with every load in flight before the first is used.
-  VOX_DEVICE void read(Held& held, int64_t sample, int64_t start,
-                       const Factor<Real, Lanes>& map) const {
-    const Lanes& lanes = held.lanes;
-    const T* source;
+  VOX_DEVICE void read(Held& held, int64_t sample, int64_t start, const Factor<Real, Lanes>& map,
+                       bool wants_labelled) const {
+    const Operand& input = problem.input;
+    const char* const staged = kStaged ? stage.start_of(input, sample, start) : nullptr;
     if constexpr (kStaged) {
-      source = staged_start(problem.input, sample, start);
       sync_block();
-      stage.start_filling(source, staged_voxels(start));
+      stage.start_filling(staged, staged_voxels(start));
     }
-    const auto raw_labels = lanes.fetch(problem.target, row_offset(problem.target, sample));
-    const auto raw_map = map.fetch(lanes);
+    const auto raw_labels = held.lanes.fetch(problem.target, row_offset(problem.target, sample));
+    const auto raw_map = map.fetch(held.lanes);
     Raw<kVoxels> raw[kClasses];
-    if constexpr (!kStaged) {
-      source = problem.input.at<T>(row_offset(problem.input, sample, first_class()) + lanes.first);
-      held.for_each_class([&](int k) {
-        lanes.read(source, raw[k]);
-        source += problem.input.class_stride;
-      });
-    }
+    if constexpr (!kStaged) load_planar(held, sample, raw);
 
-    Real v[kVoxels];
-    decode_labels(lanes, problem.target.dtype, raw_labels, problem.rule, held.codes);
-    map.decode(raw_map, v);
+    decode_labels(held.lanes, problem.target.dtype, raw_labels, problem.rule, held.codes);
+    map.decode(raw_map, held.v);
     VOX_UNROLL
-    for (int i = 0; i < kVoxels; ++i) {
-      held.voxels[i].v = labelled_weight(v[i], held.codes[i]);
-      held.voxels[i].w = weights.get(held.label(i));
-    }
+    for (int i = 0; i < kVoxels; ++i) held.v[i] = labelled_weight(held.v[i], held.codes[i]);
 
-    int at[kVoxels];
     if constexpr (kStaged) {
       finish_copies();
       sync_block();
-      VOX_UNROLL
-      for (int i = 0; i < kVoxels; ++i) at[i] = staged_index(source, lanes.has(i) ? i : 0);
+      load_staged(held, staged, raw);
     }
-    held.for_each_class([&](int k) {
+    if (wants_labelled) load_labelled(held, sample, staged);
+    visit_input<T>(input.dtype, [&](auto tag) {
       VOX_UNROLL
-      for (int i = 0; i < kVoxels; ++i) {
-        held.values[k][i] =
-            widen(kStaged ? stage.tile.get(at[i] + k) : Lanes::template get<T>(raw[k], i));
+      for (int k = 0; k < kClasses; ++k) {
+        decode_input<typename decltype(tag)::Type, Lanes>(input.dtype, raw[k], held.values[k]);
       }
     });
   }
 
-  // Subtracts each voxel's greatest logit, and picks out the label's if this slice has it.
+  // Subtracts each voxel's greatest logit.
   VOX_DEVICE void shift(Held& held) const {
-    PerVoxel max;
+    PerVoxel& max = held.max;
     VOX_UNROLL
     for (int i = 0; i < kVoxels; ++i) max[i] = -kInfinity<Real>;
     held.for_each_class([&](int k) {
@@ -177,10 +167,7 @@ struct SoftmaxTile {
     }
     held.for_each_class([&](int k) {
       VOX_UNROLL
-      for (int i = 0; i < kVoxels; ++i) {
-        held.values[k][i] -= max[i];
-        if (own_label(held, i) == k) held.voxels[i].shifted = held.values[k][i];
-      }
+      for (int i = 0; i < kVoxels; ++i) held.values[k][i] -= max[i];
     });
   }
 
@@ -189,7 +176,7 @@ struct SoftmaxTile {
       VOX_UNROLL
       for (int i = 0; i < kVoxels; ++i) {
         held.values[k][i] = M::exp(held.values[k][i]);
-        held.voxels[i].partition += held.values[k][i];
+        held.partition[i] += held.values[k][i];
       }
     });
   }
@@ -198,31 +185,82 @@ struct SoftmaxTile {
   // The barriers here and in shift() also keep each exchange apart from the next tile's.
   VOX_DEVICE void join_slices(Held& held, PerVoxel& extra, bool with_extra) const {
     if (slices == 1) return;
-    PerVoxel partition;
-    VOX_UNROLL
-    for (int i = 0; i < kVoxels; ++i) {
-      partition[i] = held.voxels[i].partition;
-      if (static_cast<uint32_t>(own_label(held, i)) < static_cast<uint32_t>(slice_classes)) {
-        picks.set(i * width() + lane(), held.voxels[i].shifted);
-      }
-    }
-    partitions.set(thread_index(), partition);
+    partitions.set(thread_index(), held.partition);
     if (with_extra) extras.set(thread_index(), extra);
     sync_block();
     const auto add = [](Real a, Real b) { return a + b; };
-    partition = across_slices(partitions, add);
+    held.partition = across_slices(partitions, add);
     if (with_extra) extra = across_slices(extras, add);
+  }
+
+  // After join_slices. `shifted` means something only if read() was asked for it.
+  VOX_DEVICE void summarise(const Held& held, LabelledVoxel<Real> (&voxels)[kVoxels]) const {
+    Real x[kVoxels];
+    decode_input<T, Loose<kVoxels>>(problem.input.dtype, held.labelled, x);
     VOX_UNROLL
     for (int i = 0; i < kVoxels; ++i) {
-      held.voxels[i].partition = partition[i];
-      held.voxels[i].shifted = picks.get(i * width() + lane());
+      voxels[i] = {held.v[i], weights.get(held.label(i)), x[i] - held.max[i], held.partition[i]};
     }
   }
 
-  // The label as an index into Held::values.
-  VOX_DEVICE int own_label(const Held& held, int i) const { return held.label(i) - first_class(); }
-
  private:
+  VOX_DEVICE void fill_up(Raw<kVoxels> (&raw)[kClasses]) const {
+    const auto filler = raw_minus_infinity<T, kVoxels>(problem.input.dtype);
+    VOX_UNROLL
+    for (int k = 0; k < kClasses; ++k) raw[k] = filler;
+  }
+
+  VOX_DEVICE void load_planar(const Held& held, int64_t sample,
+                              Raw<kVoxels> (&raw)[kClasses]) const {
+    const Operand& input = problem.input;
+    const auto stride = static_cast<uint32_t>(input.class_stride);
+    fill_up(raw);
+    visit_input_size<T>(input.dtype, [&](auto tag) {
+      const auto* source = input.at<typename decltype(tag)::Type>(
+          row_offset(input, sample, first_class()) + held.lanes.first);
+      VOX_UNROLL
+      for (int k = 0; k < kClasses; ++k) {
+        if (k < held.count) held.lanes.read(strided(source, stride, k), raw[k]);
+      }
+    });
+  }
+
+  // Missing voxels repeat the thread's first.
+  VOX_DEVICE void load_staged(const Held& held, const char* staged,
+                              Raw<kVoxels> (&raw)[kClasses]) const {
+    fill_up(raw);
+    visit_input_size<T>(problem.input.dtype, [&](auto tag) {
+      VOX_UNROLL
+      for (int k = 0; k < kClasses; ++k) {
+        if (k >= held.count) continue;
+        VOX_UNROLL
+        for (int i = 0; i < kVoxels; ++i) {
+          const int at = staged_position(staged, held.lanes.has(i) ? i : 0);
+          raw[k].set_single(i, stage.get<typename decltype(tag)::Type>(at, first_class() + k));
+        }
+      }
+    });
+  }
+
+  // The block has just read these, so they come from the cache, and arrive during the exps. Picking
+  // them out of registers would take two instructions for every logit, and another exchange.
+  VOX_DEVICE void load_labelled(Held& held, int64_t sample, const char* staged) const {
+    const Operand& input = problem.input;
+    visit_input_size<T>(input.dtype, [&](auto tag) {
+      using Word = typename decltype(tag)::Type;
+      const auto stride = static_cast<uint32_t>(input.class_stride);
+      const Word* source = input.at<Word>(row_offset(input, sample) + held.lanes.first);
+      VOX_UNROLL
+      for (int i = 0; i < kVoxels; ++i) {
+        if (!held.lanes.has(i)) continue;
+        const auto label = static_cast<uint32_t>(held.label(i));
+        held.labelled.set_single(i, kStaged
+                                        ? stage.get<Word>(staged_position(staged, i), label)
+                                        : load(strided(source, stride, label) + i * Lanes::kStep));
+      }
+    });
+  }
+
   template <class Combine>
   VOX_DEVICE PerVoxel across_slices(Shared<PerVoxel> exchange, Combine combine) const {
     PerVoxel result = exchange.get(lane());
@@ -236,32 +274,38 @@ struct SoftmaxTile {
   }
 };
 
-// Returns launch(Tag<SoftmaxTile<...>>{}) for the tile that suits the problem, or false if none
-// does.
 template <class T, int kClasses, int kVoxels, class Launch>
 bool with_softmax_access(const Problem& problem, Launch launch) {
-  using LooseTile = SoftmaxTile<T, kClasses, least(kVoxels, 4), Access::kLoose>;
+  constexpr bool kDouble = std::is_same_v<T, double>;
+  using Any = std::conditional_t<kDouble, double, AnyFloat>;
+  using LooseTile = SoftmaxTile<Any, kClasses, least(kVoxels, 4), Access::kLoose>;
+  using StagedTile = SoftmaxTile<Any, kClasses, least(kVoxels, 4), Access::kChannelsLast>;
   if (problem.classes > kClasses * LooseTile::kMaxSlices) return false;
-  if (!problem.input.planar()) {
-    return launch(Tag<SoftmaxTile<T, kClasses, least(kVoxels, 4), Access::kChannelsLast>>{});
+  if (!problem.input.planar()) return launch(Tag<StagedTile>{});
+  if constexpr (!kDouble) {
+    using PackedTile = SoftmaxTile<T, kClasses, kVoxels, Access::kPacked>;
+    if (packable(problem, kVoxels)) return launch(Tag<PackedTile>{});
   }
-  if (!packable(problem, kVoxels)) return launch(Tag<LooseTile>{});
-  return launch(Tag<SoftmaxTile<T, kClasses, kVoxels, Access::kPacked>>{});
+  return launch(Tag<LooseTile>{});
 }
 
+// Returns launch(Tag<SoftmaxTile<...>>{}) for the tile that suits the problem, or false if none
+// does.
 template <class Launch>
 bool with_softmax_tile(const Problem& problem, Launch launch) {
-  return problem.is_labelled_softmax() && visit_floating(problem.input.dtype, [&](auto tag) {
-           using T = typename decltype(tag)::Type;
-           if constexpr (std::is_same_v<T, double>) {
-             return with_softmax_access<T, 16, 2>(problem, launch);
-           } else {
-             constexpr int kPack = kPackBytes / sizeof(T);
-             if (problem.classes <= 4) return with_softmax_access<T, 4, kPack>(problem, launch);
-             if (problem.classes <= 128) return with_softmax_access<T, 16, 4>(problem, launch);
-             return with_softmax_access<T, 32, 2>(problem, launch);
-           }
-         });
+  if (!problem.is_labelled_softmax() || !is_plain(problem.upstream, problem)) return false;
+  if (greatest(problem.input.class_stride, problem.output.class_stride) > UINT32_MAX) return false;
+  return visit_floating(problem.input.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    if constexpr (std::is_same_v<T, double>) {
+      return with_softmax_access<T, 16, 2>(problem, launch);
+    } else {
+      constexpr int kPack = kPackBytes / sizeof(T);
+      if (problem.classes <= 4) return with_softmax_access<T, 4, kPack>(problem, launch);
+      if (problem.classes <= 128) return with_softmax_access<T, 16, 4>(problem, launch);
+      return with_softmax_access<T, 32, 2>(problem, launch);
+    }
+  });
 }
 
 }  // namespace voxloss::cuda

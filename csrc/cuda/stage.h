@@ -6,13 +6,11 @@
 
 namespace voxloss::cuda {
 
-template <class T>
+// Positions count bytes.
 struct Stage {
-  static constexpr int kPerPack = kPackBytes / sizeof(T);
-
-  Shared<T> tile;
-  int32_t classes = 0;
-  int32_t pitch = 0;        // From one voxel to the next.
+  Shared<char> tile;
+  int32_t voxel_bytes = 0;
+  int32_t pitch = 0;        // From one voxel to the next in shared memory.
   uint32_t voxel_rate = 0;  // 2^32 / packs per voxel if voxels are padded, else 0.
 
   void plan(SharedLayout& layout, const Problem& problem, int voxels) {
@@ -22,56 +20,75 @@ struct Stage {
     };
     // Lanes read one class of neighbouring voxels. Where a voxel is an even number of packs they
     // would crowd into a few banks, so one more pack makes it odd.
-    classes = pitch = static_cast<int32_t>(problem.classes);
-    if (classes % (2 * kPerPack) == 0 && aligned(problem.input) && aligned(problem.output)) {
-      pitch += kPerPack;
-      voxel_rate = static_cast<uint32_t>(ceil_div<int64_t>(int64_t{1} << 32, classes / kPerPack));
+    voxel_bytes = pitch = static_cast<int32_t>(problem.classes) * size_of(problem.input.dtype);
+    if (voxel_bytes % (2 * kPackBytes) == 0 && aligned(problem.input) && aligned(problem.output)) {
+      pitch += kPackBytes;
+      voxel_rate = static_cast<uint32_t>(ceil_div<int64_t>(1ll << 32, voxel_bytes / kPackBytes));
     }
-    layout.place(tile, int64_t{voxels} * pitch + kPerPack);
+    layout.place(tile, int64_t{voxels} * pitch + kPackBytes);
   }
 
-  // Where class 0 of a voxel is, for a tile that begins at `start` in global memory. The tile keeps
-  // its misalignment, so that packs are aligned on both sides.
-  VOX_DEVICE int index(const T* start, int voxel) const { return skew(start) + voxel * pitch; }
+  // Where a tile begins in global memory.
+  VOX_DEVICE char* start_of(const Operand& operand, int64_t sample, int64_t voxel) const {
+    return address_of(operand, row_offset(operand, sample)) + voxel * voxel_bytes;
+  }
+
+  // Where a voxel of that tile is in shared memory. The tile keeps its misalignment, so that packs
+  // are aligned on both sides.
+  VOX_DEVICE int position(const char* start, int voxel) const {
+    return skew(start) + voxel * pitch;
+  }
+
+  template <class T>
+  VOX_DEVICE T get(int position, int cls) const {
+    return shared_load<T>(tile.region, position + Shared<T>::byte(cls));
+  }
+
+  template <class T>
+  VOX_DEVICE void set(int position, int cls, T value) const {
+    shared_store(tile.region, position + Shared<T>::byte(cls), value);
+  }
 
   // For the whole block. The tile is there after finish_copies() and a barrier.
-  VOX_DEVICE void start_filling(const T* start, int voxels) const {
+  VOX_DEVICE void start_filling(const char* start, int voxels) const {
     walk(
-        start, voxels,
-        [&](int from, int to) { start_copy(tile.region, tile.byte(to), start + from); },
-        [&](int from, int to) { tile.set(to, load(start + from)); });
+        start, voxels, [&](int from, int to) { start_copy(tile.region, to, start + from); },
+        [&](int from, int to) { set(to, 0, load(reinterpret_cast<const Crumb*>(start + from))); });
   }
 
-  VOX_DEVICE void drain(T* start, int voxels) const {
-    using Whole = Pack<uint32_t, kPackBytes / 4>;
+  VOX_DEVICE void drain(char* start, int voxels) const {
     walk(
         start, voxels,
+        [&](int to, int from) { store(reinterpret_cast<Whole*>(start + to), get<Whole>(from, 0)); },
         [&](int to, int from) {
-          store(reinterpret_cast<Whole*>(start + to),
-                shared_load<Whole>(tile.region, tile.byte(from)));
-        },
-        [&](int to, int from) { store(start + to, tile.get(from)); });
+          store(reinterpret_cast<Crumb*>(start + to), get<Crumb>(from, 0));
+        });
   }
 
  private:
-  VOX_DEVICE static int skew(const T* start) {
-    return static_cast<int>(reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(T));
+  using Whole = Pack<uint32_t, kPackBytes / 4>;
+  using Crumb = uint16_t;
+
+  VOX_DEVICE static int skew(const char* start) {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(start) % kPackBytes);
   }
 
-  // Calls move(global index, shared index) for each whole pack, and each element outside them.
-  template <class MovePack, class MoveOne>
-  VOX_DEVICE void walk(const T* start, int voxels, MovePack move_pack, MoveOne move_one) const {
-    const int size = voxels * classes;
-    const int head = least(size, -skew(start) & (kPerPack - 1));
-    const int packs = (size - head) / kPerPack;
+  // Calls move(global position, shared position) for each whole pack, and each crumb at the ends.
+  template <class MovePack, class MoveCrumb>
+  VOX_DEVICE void walk(const char* start, int voxels, MovePack move_pack,
+                       MoveCrumb move_crumb) const {
+    const int size = voxels * voxel_bytes;
+    const int head = least(size, -skew(start) & (kPackBytes - 1));
+    const int packs = (size - head) / kPackBytes;
     VOX_NO_UNROLL
     for (int pack = thread_index(); pack < packs; pack += block_size()) {
       const auto pads = static_cast<int>(uint64_t{voxel_rate} * static_cast<uint32_t>(pack) >> 32);
-      const int at = head + pack * kPerPack;
-      move_pack(at, skew(start) + at + pads * kPerPack);
+      const int at = head + pack * kPackBytes;
+      move_pack(at, skew(start) + at + pads * kPackBytes);
     }
-    const int at = thread_index() + (thread_index() < head ? 0 : packs * kPerPack);
-    if (at < size) move_one(at, skew(start) + at);
+    int at = Shared<Crumb>::byte(thread_index());
+    if (at >= head) at += packs * kPackBytes;
+    if (at < size) move_crumb(at, skew(start) + at);
   }
 };
 

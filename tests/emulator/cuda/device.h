@@ -53,6 +53,11 @@ void store(T* address, T value) {
   memcpy(address, &value, sizeof value);
 }
 
+template <class T>
+T* strided(T* base, uint32_t stride, uint32_t index) {
+  return base + uint64_t{stride} * (index * uint32_t{sizeof(T)}) / sizeof(T);
+}
+
 inline void atomic_add(int64_t* address, int64_t value) { store(address, load(address) + value); }
 
 inline bool atomic_replace(uint32_t* address, uint32_t expected, uint32_t value) {

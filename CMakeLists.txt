@@ -57,5 +57,41 @@ enable_testing()
 set(VOXLOSS_PROBLEMS 2000 CACHE STRING "Random problems for each back end")
 
 add_library(test_problems STATIC tests/native/oracle.cpp tests/native/random_problem.cpp)
+target_compile_options(test_problems PRIVATE -O2)
 add_executable(backends_test tests/native/backends_test.cpp)
 target_link_libraries(backends_test PRIVATE test_problems voxloss_cpu ${CMAKE_DL_LIBS})
+add_test(NAME cpu COMMAND backends_test 0 ${VOXLOSS_PROBLEMS})
+
+function(add_native_test name source)
+  add_executable(${name}_test tests/native/${source})
+  target_link_libraries(${name}_test PRIVATE ${ARGN})
+  add_test(NAME ${name} COMMAND ${name}_test)
+endfunction()
+
+add_native_test(conversions conversions_test.cpp)
+add_native_test(fold fold_test.cpp test_problems)
+add_native_test(vector_math vector_math_test.cpp)
+target_compile_options(vector_math_test PRIVATE -O2)  # GCC fuses multiply-adds only from there on.
+
+# A cross build is for the other processor's vector code. The rest would only repeat, slowly.
+if(CMAKE_CROSSCOMPILING)
+  set_target_properties(emulator voxloss_emulated voxloss_wide PROPERTIES EXCLUDE_FROM_ALL ON)
+  return()
+endif()
+
+add_native_test(emulator emulator_test.cpp emulator)
+add_native_test(fast_math fast_math_test.cpp emulator)
+foreach(target emulator_test fast_math_test)
+  target_include_directories(${target} BEFORE PRIVATE tests/emulator)
+endforeach()
+add_test(NAME emulated COMMAND backends_test 0 ${VOXLOSS_PROBLEMS} $<TARGET_FILE:voxloss_emulated>)
+
+include(CheckCXXSourceRuns)
+check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx2\"); }" runs_avx2)
+if(runs_avx2)
+  add_native_test(vector_math_fma vector_math_test.cpp)
+  target_compile_options(vector_math_fma_test PRIVATE -O2 -mavx2 -mfma -mf16c)
+endif()
+if(runs_avx2 OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_test(NAME wide COMMAND backends_test 0 ${VOXLOSS_PROBLEMS} $<TARGET_FILE:voxloss_wide>)
+endif()

@@ -1,0 +1,38 @@
+"""`python -m voxloss info` and `python -m voxloss check`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from . import _info, _self_check
+
+
+def _device(text: str) -> torch.device:
+    kind, colon, index = text.partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")
+    gpus = torch.cuda.device_count()
+    if kind == "cuda" and int(index or 0) >= gpus:
+        raise argparse.ArgumentTypeError(f"there is no {text}: torch sees {gpus} GPUs")
+    return torch.device(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m voxloss")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print what a bug report needs")
+    check = commands.add_parser("check", help="test the kernels on this machine")
+    check.add_argument("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
+    options = parser.parse_args(arguments)
+    if options.command == "info":
+        print(_info.report())
+        return 0
+    return 0 if _self_check.run(options.device) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

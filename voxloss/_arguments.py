@@ -121,6 +121,10 @@ def voxel_weight(value: Tensor | None, input: Tensor, softmax: bool) -> Tensor |
         return value
     if len(got) == 0:
         return value.reshape([1] * len(shape))
+    # A sigmoid's input may have lost its one channel while the map has kept it.
+    spare_channel = not softmax and len(got) == len(shape) + 1 and len(got) >= 2 and got[1] == 1
+    if spare_channel and _broadcasts(_without_classes(got), shape):
+        return value.squeeze(1)
     fits = shape_text(full) + (
         f" or {shape_text(_without_classes(shape))}" if len(shape) > 1 else ""
     )
@@ -134,13 +138,13 @@ def class_weight(name: str, value: Tensor | None, input: Tensor, classes: int) -
     if value is None:
         return None
     value = operand(name, value, input)
-    if value.dim() != 1 or value.shape[0] != classes:
+    if value.numel() != classes:
         hint = "; pass per-voxel weights as voxel_weight" if value.dim() > 1 else ""
         raise ValueError(
             f"{name} has shape {shape_text(value.shape)}, but input of shape "
             f"{shape_text(input.shape)} needs one value for each class: ({int(classes)},){hint}"
         )
-    return value
+    return value if value.dim() == 1 else value.reshape(-1)  # torch takes (C, 1, 1) too.
 
 
 def element_weight(name: str, value: Tensor | None, input: Tensor) -> Tensor | None:
@@ -206,7 +210,9 @@ def reduction(name: str, denominator: Denominator, input: Tensor) -> tuple[int, 
     if not isinstance(denominator, Tensor):
         # A product, so that torch.compile traces a changing number without compiling again.
         one = torch.ones((), dtype=real_dtype(input), device=input.device)
-        return Reduction.GIVEN, one * number("denominator", denominator)
+        if not isinstance(denominator, (torch.SymInt, torch.SymFloat)):  # A size, under export.
+            denominator = number("denominator", denominator)
+        return Reduction.GIVEN, one * denominator
     if denominator.numel() != 1:
         raise ValueError(
             f"denominator has shape {shape_text(denominator.shape)}, but must be a single number"

@@ -77,6 +77,7 @@ class FusedLoss(torch.autograd.Function):
 
         fused = wanted[0] and kernels_suffice(upstream)
         wanted[0] = wanted[0] and not fused
+        wanted[1] = wanted[1] and spec.dense  # The loss is a step function of labels.
         if any(wanted):  # First, because the kernel may overwrite the input.
             gradients = differentiate(
                 lambda x, *others: _formulas.sums(x, Plan(spec, *others), raises=False),

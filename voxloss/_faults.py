@@ -22,9 +22,18 @@ class Fault:
     BINARY_INPUT: Final = 6
 
 
+def _text(element: Tensor) -> str:
+    """With enough digits to tell it from its neighbours."""
+    value = element.item()
+    if not isinstance(value, float):
+        return str(int(value))
+    if element.dtype != torch.float64:
+        return f"{value:.9g}"
+    return f"{value:.16g}" if float(f"{value:.16g}") == value else f"{value:.17g}"
+
+
 def _error(kind: int, element: Tensor, position: tuple[int, ...], classes: int) -> Exception:
-    value, digits = element.item(), 16 if element.dtype == torch.float64 else 9
-    text = f"{value:.{digits}g}" if isinstance(value, float) else str(int(value))
+    value, text = element.item(), _text(element)
     found = f"holds {text} at position {position}, but"
     labels = f"labels must be whole numbers in [0, {classes})"
     advice = f"ignore_index={text}" if float(value).is_integer() else "an ignore_index"

@@ -40,7 +40,7 @@ def one_hot(labels: Tensor, like: Tensor) -> Tensor:
     return labels == _by_class(torch.arange(like.shape[1], device=like.device), like)
 
 
-def _focal_cost(mass: Tensor, log_p: Tensor, gamma: float) -> Tensor:
+def focal_cost(mass: Tensor, log_p: Tensor, gamma: float) -> Tensor:
     if gamma == 0:
         return _cost(mass, log_p)
     # At p = 1 the power's derivative may be infinite, and at p = 0 the cost that multiplies it is.
@@ -57,11 +57,11 @@ def _softmax_term(x: Tensor, target: Tensor, weight: Tensor | None, spec: Spec) 
     if spec.dense or first != 0:
         t = target if spec.dense else one_hot(target, x).to(x.dtype)
         mass = _by_class(weight[first:], x) * (t[:, first:] * keep + spread)
-        return _focal_cost(mass, log_p, spec.gamma).sum(1, keepdim=True)
-    loss = _focal_cost(keep * weight[target], log_p.gather(1, target), spec.gamma)
+        return focal_cost(mass, log_p, spec.gamma).sum(1, keepdim=True)
+    loss = focal_cost(keep * weight[target], log_p.gather(1, target), spec.gamma)
     if spec.smoothing != 0:
         mass = spread * _by_class(weight, x)
-        loss = loss + _focal_cost(mass, log_p, spec.gamma).sum(1, keepdim=True)
+        loss = loss + focal_cost(mass, log_p, spec.gamma).sum(1, keepdim=True)
     return loss
 
 
@@ -151,6 +151,8 @@ def _mass(v: Tensor, screened: Screened, shape: Sequence[int], plan: Plan) -> Te
         v = v.expand(shape)
         return (v[:, spec.first_class :] if spec.first_class != 0 else v).sum()
     v = v.expand(shape[0], 1, *shape[2:])
+    if shape[1] == 0:
+        return v.new_zeros(())
     if spec.reduction == Reduction.WEIGHTED and not spec.dense:
         labels = screened.target
         if plan.weight is not None:

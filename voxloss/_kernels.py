@@ -106,7 +106,7 @@ def forward(
     spec = plan.spec
     real = real_dtype(input)
     input = in_kernel_layout(input)
-    totals = input.new_empty(3, dtype=torch.float64)
+    totals = input.new_empty((3,), dtype=torch.float64)
     pointwise = overlap = None
     if spec.term == Term.OFF:
         pass
@@ -172,7 +172,7 @@ def weigh(
     if target.dim() - 1 > _MAX_AXES:
         target = target.contiguous()
         voxel_weight = None if voxel_weight is None else voxel_weight.expand_as(target).contiguous()
-    totals = target.new_empty(3, dtype=torch.float64)
+    totals = target.new_empty((3,), dtype=torch.float64)
     _weigh_into(target, voxel_weight, weight, ignore_index, totals)
     return totals
 
@@ -194,10 +194,14 @@ def count(
     """
     if kind != InputKind.LABELS:
         input = in_kernel_layout(input)
+    whole = input.unsqueeze(1).shape if kind == InputKind.LABELS and not sigmoid else input.shape
+    if len(whole) - 2 > _MAX_AXES:
+        input = input.contiguous()
+        target, voxel_weight = (_with_few_axes(t, whole) for t in (target, voxel_weight))
     shape = (classes, 2, 2) if sigmoid else (classes, classes)
     confusion = input.new_empty(shape, dtype=torch.int64)
     per_sample = input.new_empty((3, input.shape[0], classes), dtype=torch.int64)
-    totals = input.new_empty(2, dtype=torch.float64)
+    totals = input.new_empty((2,), dtype=torch.float64)
     options = (kind, sigmoid, dense, ignore_index)
     _count_into(input, target, voxel_weight, *options, confusion, per_sample, totals)
     return confusion, per_sample, totals

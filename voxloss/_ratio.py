@@ -30,10 +30,10 @@ class RatioLoss(torch.autograd.Function):
         ratio, wanted = ctx.ratio, ctx.needs_input_grad[1:]
         if wanted[2] or not kernels_suffice(upstream):
             return None, *differentiate(
-                lambda *tensors: [_formulas.ratio_loss(*tensors, ratio)],
+                lambda sums, term, weight: [_formulas.ratio_loss(sums, term, weight, ratio)],
                 inputs,
                 wanted,
-                upstream,  # type: ignore[call-arg]
+                upstream,
             )
         (gradient,) = upstream
         d_pointwise = None

@@ -29,6 +29,20 @@ def comparable(labels: Tensor) -> Tensor:
     return labels.to(real_dtype(labels)) if labels.is_floating_point() else labels.long()
 
 
+def _can_hold(dtype: torch.dtype, value: int) -> bool:
+    """Whether `comparable` labels of this dtype meet `value` without rounding or wrapping."""
+    if not dtype.is_floating_point:
+        return value >= 0 or dtype != torch.uint64
+    digits = 53 if dtype == torch.float64 else 24
+    return abs(value) <= 2**digits or value % 2 ** (abs(value).bit_length() - digits) == 0
+
+
+def is_ignored(target: Tensor, ignore_index: int | None) -> Tensor:
+    if ignore_index is None or not _can_hold(target.dtype, ignore_index):
+        return torch.zeros_like(target, dtype=torch.bool)
+    return comparable(target) == ignore_index
+
+
 def is_label(labels: Tensor, classes: int) -> Tensor:
     in_range = (labels >= 0) & (labels < classes)
     return in_range & (labels == labels.floor()) if labels.is_floating_point() else in_range
@@ -42,11 +56,8 @@ def screen(input: Tensor, plan: Plan, raises: bool = True) -> Screened:
     spec, rank, real = plan.spec, input.dim(), real_dtype(input)
     classes = input.shape[1] if rank > 1 else 1
     target = with_class_axis(plan.target, rank)
+    ignored = is_ignored(target, spec.ignore_index)
     target = target.to(real) if spec.dense else comparable(target)
-    if spec.ignore_index is None:
-        ignored = torch.zeros_like(target, dtype=torch.bool)
-    else:
-        ignored = target == spec.ignore_index
     if plan.voxel_weight is None:
         given = input.new_ones([1] * rank, dtype=real)
     else:

@@ -53,7 +53,10 @@ struct DenseRule {
   bool binary;
 
   VOX_INLINE static DenseRule of(const Problem& problem) {
-    return {problem.rule.ignored_value<Real>(), problem.binary_target()};
+    const bool binary = problem.binary_target();
+    // Integer targets are rounded to Real as they are read, so the index must be rounded alike.
+    if (binary && problem.rule.ignores) return {static_cast<Real>(problem.rule.ignore_index), true};
+    return {problem.rule.ignored_value<Real>(), binary};
   }
 };
 

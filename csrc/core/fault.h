@@ -122,8 +122,9 @@ VOX_INLINE bool is_fault(const Suspect& suspect, FaultKind kind, int64_t index) 
     return v != 0;
   }
   const bool ignored =
-      problem.dense ? problem.target.read<Real>(target_offset) == problem.rule.ignored_value<Real>()
-                    : read_label(problem.target, target_offset, problem.rule) == kIgnoredLabel;
+      problem.dense
+          ? problem.target.read<Real>(target_offset) == DenseRule<Real>::of(problem).ignored
+          : read_label(problem.target, target_offset, problem.rule) == kIgnoredLabel;
   if (v == 0 || ignored) return false;
 
   const Operand& operand = operand_at_fault(problem, kind);

@@ -10,6 +10,9 @@
 #define VOX_INLINE inline __attribute__((always_inline))
 #endif
 
+// After a lambda's parameters, for the body of an inner loop.
+#define VOX_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace voxloss {
 
 template <class Int>

@@ -71,15 +71,21 @@ struct LabelledVoxel {
   VOX_INLINE V p() const { return Math<V>::divide(Math<V>::exp(shifted), partition); }
 };
 
-// With smoothing, `shortfall` is the sum over classes of cost(w[c], max x - x[c]), and
-// `weight_sum` that of w[c].
+// `log_z` is the log_partition. With smoothing, `shortfall` is the sum over classes of
+// cost(w[c], max x - x[c]), and `weight_sum` that of w[c].
+template <class V, class Real>
+VOX_INLINE V labelled_loss(const Numbers<Real>& n, const LabelledVoxel<V>& voxel, V log_z,
+                           V shortfall, Real weight_sum) {
+  const V p = n.gamma == 0 ? V{} : voxel.p();
+  V loss = softmax_loss(n.keep * voxel.w, log_z - voxel.shifted, p, n.gamma);
+  if (n.spread != 0) loss += n.spread * (shortfall + weight_sum * log_z);
+  return if_counted(voxel.v, voxel.v * loss);
+}
+
 template <class V, class Real>
 VOX_INLINE V labelled_loss(const Numbers<Real>& n, const LabelledVoxel<V>& voxel, V shortfall,
                            Real weight_sum) {
-  V loss =
-      softmax_loss(n.keep * voxel.w, voxel.surprise(), n.gamma == 0 ? V{} : voxel.p(), n.gamma);
-  if (n.spread != 0) loss += n.spread * (shortfall + weight_sum * log_partition(voxel.partition));
-  return if_counted(voxel.v, voxel.v * loss);
+  return labelled_loss(n, voxel, log_partition(voxel.partition), shortfall, weight_sum);
 }
 
 // The gradient of class c, if the voxel counts, is
@@ -90,15 +96,17 @@ struct LabelledGradient {
   V common, per_predicted, per_weight, spike;
 };
 
+// `e_label` is exp(shifted), needed only if the form overlaps or gamma is not 0.
 // `upstream` is that of the voxel's pointwise loss: 0 without one. If the form overlaps,
 // `d_intersection` is that of the label's intersection, and `dot` the sum of e[c] * d_predicted[c].
 template <class V, class Real>
 VOX_INLINE LabelledGradient<V> labelled_gradient(const Numbers<Real>& n, bool overlaps,
-                                                 const LabelledVoxel<V>& voxel, V upstream,
-                                                 Real weight_sum, V d_intersection, V dot) {
+                                                 const LabelledVoxel<V>& voxel, V e_label,
+                                                 V upstream, Real weight_sum, V d_intersection,
+                                                 V dot) {
   using M = Math<V>;
   const V inverse = M::divide(M::splat(1), voxel.partition);
-  const V p = overlaps || n.gamma != 0 ? M::exp(voxel.shifted) * inverse : V{};
+  const V p = e_label * inverse;
   const V surprise = n.gamma != 0 ? voxel.surprise() : V{};
   const V scale = upstream * voxel.v;
   LabelledGradient<V> gradient{};
@@ -114,25 +122,37 @@ VOX_INLINE LabelledGradient<V> labelled_gradient(const Numbers<Real>& n, bool ov
   return gradient;
 }
 
+template <class V, class Real>
+VOX_INLINE LabelledGradient<V> labelled_gradient(const Numbers<Real>& n, bool overlaps,
+                                                 const LabelledVoxel<V>& voxel, V upstream,
+                                                 Real weight_sum, V d_intersection, V dot) {
+  const V e_label = overlaps || n.gamma != 0 ? Math<V>::exp(voxel.shifted) : V{};
+  return labelled_gradient(n, overlaps, voxel, e_label, upstream, weight_sum, d_intersection, dot);
+}
+
 // ---- Sigmoid
 
 // Both tails of a sigmoid, each to full precision, from one exp. Unused members compile away.
 template <class V>
 struct Sigmoid {
-  V x, e;  // e = exp(-|x|)
+  V x, e, tail;
 
-  VOX_INLINE static Sigmoid of(V x) { return {x, Math<V>::exp(-Math<V>::abs(x))}; }
+  VOX_INLINE static V e_of(V x) { return Math<V>::exp(-Math<V>::abs(x)); }
+  VOX_INLINE static V tail_of(V e) { return Math<V>::log1p(e); }
+  VOX_INLINE static Sigmoid of(V x) {
+    const V e = e_of(x);
+    return {x, e, tail_of(e)};
+  }
 
   VOX_INLINE V larger() const { return Math<V>::divide(Math<V>::splat(1), e + Math<V>::splat(1)); }
   VOX_INLINE V p() const { return x >= V{} ? larger() : e * larger(); }
   VOX_INLINE V q() const { return x >= V{} ? e * larger() : larger(); }
-  VOX_INLINE V log_p() const { return (x < V{} ? x : V{}) - Math<V>::log1p(e); }
+  VOX_INLINE V log_p() const { return (x < V{} ? x : V{}) - tail; }
 
   // -positive * log p - negative * log q
   VOX_INLINE V loss(V positive, V negative) const {
     const V wrong_side = x < V{} ? positive : negative;
-    return (positive + negative) * Math<V>::log1p(e) +
-           if_counted(wrong_side, wrong_side * Math<V>::abs(x));
+    return (positive + negative) * tail + if_counted(wrong_side, wrong_side * Math<V>::abs(x));
   }
   VOX_INLINE V slope(V positive, V negative) const { return negative * p() - positive * q(); }
 };
@@ -141,7 +161,7 @@ struct Sigmoid {
 template <class V>
 VOX_INLINE Sigmoid<V> miss_of(const Sigmoid<V>& sigmoid, V t) {
   const V z = sigmoid.x * (Math<V>::splat(1) - (t + t));
-  return Math<V>::any(not_binary(t)) ? Sigmoid<V>::of(z) : Sigmoid<V>{z, sigmoid.e};
+  return Math<V>::any(not_binary(t)) ? Sigmoid<V>::of(z) : Sigmoid<V>{z, sigmoid.e, sigmoid.tail};
 }
 
 // ---- Probabilities, with torch's clamps

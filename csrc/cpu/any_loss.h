@@ -7,28 +7,39 @@
 
 namespace voxloss::cpu::VOX_ISA {
 
-// A form that is known at compile time, or one that is not.
-template <Term kTerm, Activation kActivation>
+// A form that is known at compile time, or one that is not. A bare problem has a floating dense
+// target and no weight, map or ignore_index.
+template <Term kTerm, Activation kActivation, bool kIsBare = false>
 struct FixedForm {
+  static constexpr bool kBare = kIsBare, kMayOverlap = kActivation != Activation::kOff;
   VOX_INLINE Form get() const { return {kTerm, kActivation, Moments::kLinear}; }
 };
 
 struct VariableForm {
+  static constexpr bool kBare = false, kMayOverlap = true;
   Form form;
   VOX_INLINE Form get() const { return form; }
 };
 
+inline bool is_bare(const Problem& problem) {
+  return problem.dense && !problem.binary_target() && !problem.rule.ignores &&
+         !problem.voxel_weight.present() && !problem.weight.present() &&
+         !problem.pos_weight.present();
+}
+
 // Calls use(a FixedForm) for the common forms in float, and use(a VariableForm) for the rest.
 template <class Real, class Use>
-VOX_INLINE void specialise(Form form, Use use) {
+VOX_INLINE void specialise(Form form, bool bare, Use use) {
   if constexpr (std::is_same_v<Real, float>) {
     const auto tries = [&](auto fixed) {
       const bool same = fixed.get().term == form.term && fixed.get().moments == form.moments &&
-                        fixed.get().activation == form.activation;
+                        fixed.get().activation == form.activation && (bare || !fixed.kBare);
       if (same) use(fixed);
       return same;
     };
-    if (tries(FixedForm<Term::kSigmoid, Activation::kOff>{}) ||
+    if (tries(FixedForm<Term::kSigmoid, Activation::kOff, true>{}) ||
+        tries(FixedForm<Term::kProbability, Activation::kOff, true>{}) ||
+        tries(FixedForm<Term::kSigmoid, Activation::kOff>{}) ||
         tries(FixedForm<Term::kProbability, Activation::kOff>{}) ||
         tries(FixedForm<Term::kSigmoid, Activation::kSigmoid>{}) ||
         tries(FixedForm<Term::kSoftmax, Activation::kOff>{}) ||
@@ -49,13 +60,13 @@ class AnyLoss {
       : problem_(problem),
         numbers_(Numbers<Real>::of(problem)),
         softmax_(problem.form.uses_softmax()),
-        stage_(problem, arena),
+        stage_(problem, arena, 4),
         targets_(problem, stage_, arena),
         x_buffer_(stage_.take_rows(arena)),
         e_(stage_.take_rows(arena, softmax_)),
         out_buffer_(stage_.take_rows(arena, problem.output.present())) {
     for (Real** row : {&weight_, &pos_weight_, &upstream_, &top_, &inverse_, &log_partition_,
-                       &per_voxel_, &v_, &discard_}) {
+                       &per_voxel_, &pending_, &v_, &discard_, &sigmoid_e_, &sigmoid_tail_}) {
       *row = stage_.take_row(arena);
     }
   }
@@ -69,17 +80,19 @@ class AnyLoss {
     for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
       const Tile tile = begin_tile(span, voxel, false);
       for_each_chunk(tile, [&](Chunk chunk) {
-        const Rows<Real> out = per_element
-                                   ? stage_.destination(problem_.output, tile, chunk, out_buffer_)
-                                   : Rows<Real>{per_voxel ? per_voxel_ : nullptr, 0};
+        const Destination<Real> out =
+            per_element ? stage_.destination(problem_.output, tile, chunk, out_buffer_)
+                        : Destination<Real>{{per_voxel ? pending_ : nullptr, 0}, false, false};
         for (int c = 0; c < chunk.count; ++c) {
-          specialise<Real>(form_of(chunk.first + c), [&](auto form) {
-            sum_row(form, row_of(tile, chunk, c), tile.padded, out[c], per_voxel, partial);
+          const Row row = row_of(tile, chunk, c, true);
+          specialise<Real>(form_of(chunk.first + c), is_bare(problem_), [&](auto form) {
+            sum_row(form, row, tile.padded, out.rows[c], per_voxel, partial);
           });
+          if (per_voxel) end_class(chunk.first + c, tile);
         }
         if (per_element) stage_.write(problem_.output, tile, chunk, out);
       });
-      if (per_voxel) write_row(problem_.output, tile, 0, per_voxel_);
+      if (per_voxel) stage_.write_voxels(problem_.output, tile, per_voxel_);
     }
   }
 
@@ -90,7 +103,7 @@ class AnyLoss {
     if (!problem_.upstream.present()) fill_vectors(upstream_, tile(), shared.scale);
     for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
       const Tile tile = begin_tile(span, voxel, shared.silent);
-      const auto differentiate = [&](Chunk chunk, Rows<Real> own, Real* by_log_p) {
+      const auto differentiate = [&](Chunk chunk, Destination<Real> own, bool sums) {
         for (int c = 0; c < chunk.count; ++c) {
           const int64_t cls = chunk.first + c;
           const auto d_sum = [&](int sum) {
@@ -100,20 +113,24 @@ class AnyLoss {
           const Real* upstream = problem_.upstream.present()
                                      ? read_row(problem_.upstream, tile, cls, upstream_)
                                      : upstream_;
-          specialise<Real>(form_of(cls), [&](auto form) {
-            differentiate_row(form, row_of(tile, chunk, c), tile.padded, upstream,
-                              d_sum(kIntersection), d_sum(kPredicted), own[c], by_log_p);
+          const Row row = row_of(tile, chunk, c, problem_.form.term == Term::kSigmoidFocal);
+          specialise<Real>(form_of(cls), is_bare(problem_) && !shared.silent, [&](auto form) {
+            differentiate_row(form, row, tile.padded, upstream, d_sum(kIntersection),
+                              d_sum(kPredicted), own.rows[c], own.streams,
+                              sums ? pending_ : discard_);
           });
+          if (sums) end_class(cls, tile);
         }
       };
+      const Destination<Real> held{out_buffer_, false, false};
       // A softmax couples the classes: all must be differentiated before any can be written.
       if (softmax_) {
-        for_each_chunk(tile, [&](Chunk chunk) { differentiate(chunk, out_buffer_, per_voxel_); });
+        for_each_chunk(tile, [&](Chunk chunk) { differentiate(chunk, held, true); });
       }
       const auto finish = [&](Chunk chunk) {
-        const Rows<Real> out = stage_.destination(output, tile, chunk, out_buffer_);
+        const Destination<Real> out = stage_.destination(output, tile, chunk, out_buffer_);
         if (!softmax_ || !stage_.one_chunk()) {
-          differentiate(chunk, softmax_ ? out_buffer_ : out, discard_);
+          differentiate(chunk, softmax_ ? held : out, false);
         }
         if (softmax_) couple(chunk, tile.padded, out);
         stage_.write(output, tile, chunk, out);
@@ -126,7 +143,8 @@ class AnyLoss {
   // One class of the tile.
   struct Row {
     TargetRow<Real> target;
-    const Real *x, *weight, *pos_weight, *e, *top, *inverse, *log_partition;
+    const Real *x, *weight, *pos_weight, *e, *top, *inverse, *log_partition, *sigmoid_e,
+        *sigmoid_tail;
     Lookahead next_x;
 
     struct Lanes {
@@ -135,16 +153,23 @@ class AnyLoss {
       Ints<Real> ignored;
     };
 
-    VOX_INLINE Lanes at(Form form, int i) const {
-      next_x.touch(i);
-      const auto lanes = target.at(i);
-      Element<V> el{load(x + i), lanes.t, lanes.v, load(weight + i), load(pos_weight + i), {}, {}};
+    template <class Known>
+    VOX_INLINE Lanes at(Known known, int64_t i) const {
+      const Form form = known.get();
+      if (!form.uses_sigmoid() && !form.uses_softmax()) next_x.touch(i);
+      const auto lanes = target.template at<Known::kBare>(i);
+      Element<V> el{load(x + i), lanes.t, lanes.v, splat(Real{1}), splat(Real{1}), {}, {}};
+      if (!Known::kBare) {
+        el.weight = load(weight + i);
+        el.pos_weight = load(pos_weight + i);
+      }
       if (form.term == Term::kProbability) el.v = probability_weight(el.v, el.x, el.t);
       if (form.uses_softmax()) {
         el.p = load(e + i) * load(inverse + i);
         el.surprise = load(log_partition + i) - (el.x - load(top + i));
       }
-      return {el, form.uses_sigmoid() ? Sigmoid<V>::of(el.x) : Sigmoid<V>{}, lanes.ignored};
+      if (!form.uses_sigmoid()) return {el, Sigmoid<V>{}, lanes.ignored};
+      return {el, {el.x, load(sigmoid_e + i), load(sigmoid_tail + i)}, lanes.ignored};
     }
   };
 
@@ -154,8 +179,18 @@ class AnyLoss {
     return form;
   }
 
-  Row row_of(const Tile& tile, Chunk chunk, int c) {
+  VOX_NOINLINE Row row_of(const Tile& tile, Chunk chunk, int c, bool needs_tail) {
     const int64_t cls = chunk.first + c;
+    const Lookahead next_x =
+        Lookahead(problem_.input, problem_.classes, tile, this->tile()).row(cls);
+    if (problem_.form.uses_sigmoid()) {
+      map_row(x_[c], tile.padded, sigmoid_e_, [&](int64_t i, V x) {
+        next_x.touch(i);
+        return Sigmoid<V>::e_of(x);
+      });
+      map_row(sigmoid_e_, needs_tail ? tile.padded : 0, sigmoid_tail_,
+              [&](int64_t, V e) { return Sigmoid<V>::tail_of(e); });
+    }
     const auto optional = [&](const Operand& operand, Real* buffer) {
       return operand.present() ? read_row(operand, tile, cls, buffer) : targets_.ones();
     };
@@ -167,7 +202,13 @@ class AnyLoss {
             top_,
             inverse_,
             log_partition_,
-            Lookahead(problem_.input, problem_.classes, tile, this->tile()).row(cls)};
+            sigmoid_e_,
+            sigmoid_tail_,
+            next_x};
+  }
+
+  void end_class(int64_t cls, const Tile& tile) {
+    if (ends_block(cls, problem_.classes)) absorb(pending_, per_voxel_, tile.padded);
   }
 
   // The first of a chunk's rows that is in the softmax.
@@ -180,12 +221,12 @@ class AnyLoss {
     x_ = stage_.read(problem_.input, tile, chunk, x_buffer_);
   }
 
-  VOX_NOINLINE void exponentiate(const Tile& tile, Chunk chunk, Real* partition) {
-    for (int c = softmax_start(chunk); c < chunk.count; ++c) {
-      Real* const kept = e_[c];
-      exponentiate_row(x_[c], top_, tile.padded, partition,
-                       [&](int64_t i, V e) { store(kept + i, e); });
-    }
+  void exponentiate(const Tile& tile, Chunk chunk, Real* partition) {
+    const int start = softmax_start(chunk);
+    const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
+    exponentiate_rows<true, false, Real>({x_[start], x_.pitch}, chunk.count - start, tile.padded,
+                                         top_, next.row(chunk.first + start), partition,
+                                         {e_[start], e_.pitch});
   }
 
   // With a softmax this finds its partition, and if there is one chunk leaves x_ and e_ ready.
@@ -194,7 +235,8 @@ class AnyLoss {
     targets_.begin_tile(tile, silent);
     if (!softmax_) return tile;
     fill_vectors(top_, tile.padded, -kInfinity<Real>);
-    for (Real* row : {inverse_, per_voxel_, discard_}) fill_vectors(row, tile.padded, Real{0});
+    for (Real* row : {inverse_, per_voxel_, pending_, discard_})
+      fill_vectors(row, tile.padded, Real{0});
     for (int64_t first = 0; first < problem_.classes; first += stage_.chunk_size()) {
       const Chunk chunk = stage_.chunk_at(first);
       const int start = softmax_start(chunk);
@@ -206,7 +248,7 @@ class AnyLoss {
     } else {
       add_up_chunks(tile);
     }
-    for (int i = 0; i < tile.padded; i += kWidth) {
+    for (int64_t i = 0; i < tile.padded; i += kWidth) {
       const V partition = load(inverse_ + i);
       store(log_partition_ + i, log_partition(partition));
       store(inverse_ + i, Real{1} / partition);
@@ -241,43 +283,40 @@ class AnyLoss {
                             Partial partial) const {
     const Form form = known.get();
     const Numbers<Real> n = numbers_;
-    const Mass kind = problem_.mass;
+    const Mass kind = Known::kBare ? Mass::kMultiplicity : problem_.mass;
     const int64_t cls = row.target.cls, first_class = problem_.first_class;
-    V loss{}, mass{};
-    Overlap<V> sums{};
-    for (int i = 0; i < voxels; i += kWidth) {
-      const auto [el, sigmoid, ignored] = row.at(form, i);
-      const V each = element_loss(form, n, el, sigmoid);
-      if (out) store(out + i, adds ? load(out + i) + each : each);
-      loss += each;
-      mass +=
-          mass_share(form, kind, el.t, cls, first_class) * mass_of(kind, el.v, el.weight, ignored);
-      if (!form.overlaps()) continue;
-      const Overlap<V> part = element_overlap(form, el, sigmoid);
-      sums.intersection += part.intersection;
-      sums.predicted += part.predicted;
-      sums.actual += part.actual;
+    const auto totals = sum_over<Real, Known::kMayOverlap ? 5 : 2>(
+        voxels, [&](int64_t i, V* sums) VOX_INLINE_LAMBDA {
+          const auto [el, sigmoid, ignored] = row.at(known, i);
+          const V each = element_loss(form, n, el, sigmoid);
+          if (out) store(out + i, adds ? load(out + i) + each : each);
+          sums[0] += each;
+          sums[1] += mass_share(form, kind, el.t, cls, first_class) *
+                     mass_of(kind, el.v, el.weight, ignored);
+          if (!Known::kMayOverlap || !form.overlaps()) return;
+          const Overlap<V> part = element_overlap(form, el, sigmoid);
+          sums[2] += part.intersection;
+          sums[3] += part.predicted;
+          sums[4] += part.actual;
+        });
+    partial.add_totals(totals[0], totals[1]);
+    if constexpr (Known::kMayOverlap) {
+      if (form.overlaps()) partial.add_sums(problem_.classes, cls, totals[2], totals[3], totals[4]);
     }
-    partial.totals[kLossTotal] += sum_lanes(loss);
-    partial.totals[kMassTotal] += sum_lanes(mass);
-    if (!form.overlaps()) return;
-    partial.sums[kIntersection * problem_.classes + cls] += sum_lanes(sums.intersection);
-    partial.sums[kPredicted * problem_.classes + cls] += sum_lanes(sums.predicted);
-    partial.sums[kActual * problem_.classes + cls] += sum_lanes(sums.actual);
   }
 
   template <class Known>
   VOX_NOINLINE void differentiate_row(Known known, const Row row, int voxels, const Real* upstream,
                                       Real d_intersection, Real d_predicted, Real* own,
-                                      Real* by_log_p) const {
+                                      bool streams, Real* by_log_p) const {
     const Form form = known.get();
     const Numbers<Real> n = numbers_;
     Real* const v = v_;
-    for (int i = 0; i < voxels; i += kWidth) {
-      const auto lanes = row.at(form, i);
+    for (int64_t i = 0; i < voxels; i += kWidth) {
+      const auto lanes = row.at(known, i);
       const ElementGradient<V> gradient = element_gradient(
           form, n, lanes.element, lanes.sigmoid, load(upstream + i), d_intersection, d_predicted);
-      store(own + i, gradient.own);
+      put(own + i, gradient.own, streams);
       if (!form.uses_softmax()) continue;
       store(by_log_p + i, load(by_log_p + i) + gradient.by_log_p);
       store(v + i, lanes.element.v);
@@ -285,14 +324,14 @@ class AnyLoss {
   }
 
   // From each class's own gradient in out_buffer_, and their sum by log p in per_voxel_.
-  VOX_NOINLINE void couple(Chunk chunk, int voxels, Rows<Real> out) const {
+  VOX_NOINLINE void couple(Chunk chunk, int voxels, Destination<Real> out) const {
     const Real *const v = v_, *const inverse = inverse_, *const by_log_p = per_voxel_;
     for (int c = 0, start = softmax_start(chunk); c < chunk.count; ++c) {
       const Real *const own = out_buffer_[c], *const e = e_[c];
-      Real* const to = out[c];
-      for (int i = 0; i < voxels; i += kWidth) {
+      Real* const to = out.rows[c];
+      for (int64_t i = 0; i < voxels; i += kWidth) {
         const V shared = c < start ? V{} : load(e + i) * load(inverse + i) * load(by_log_p + i);
-        store(to + i, if_counted(load(v + i), load(own + i) - shared));
+        put(to + i, if_counted(load(v + i), load(own + i) - shared), out.streams);
       }
     }
   }
@@ -306,7 +345,8 @@ class AnyLoss {
   Rows<const Real> x_{};
   Real *weight_, *pos_weight_, *upstream_, *top_, *inverse_, *log_partition_;
   Real* per_voxel_;  // Forward: the unreduced softmax loss. Backward: the sum of by_log_p.
-  Real *v_, *discard_;
+  Real* pending_;    // What is yet to be absorbed into it.
+  Real *v_, *discard_, *sigmoid_e_, *sigmoid_tail_;
 };
 
 }  // namespace voxloss::cpu::VOX_ISA

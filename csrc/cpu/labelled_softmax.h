@@ -51,8 +51,8 @@ class LabelledSoftmax {
         work_(stage_.take_rows(arena)),
         codes_(arena.take<int32_t>(tile())),
         bins_(arena.take<Bin>((classes_ - kBadLabel) * kBinsPerClass)) {
-    for (Real** row : {&map_, &upstream_, &top_, &picked_, &partition_, &extra_, &v_, &common_,
-                       &per_predicted_, &per_weight_, &spike_}) {
+    for (Real** row : {&map_, &upstream_, &top_, &partition_, &picked_, &e_label_, &extra_, &v_,
+                       &common_, &per_predicted_, &per_weight_, &spike_}) {
       *row = stage_.take_row(arena);
     }
   }
@@ -67,17 +67,16 @@ class LabelledSoftmax {
     if (binned) fill(bins_, 0, (classes_ - kBadLabel) * kBinsPerClass, Bin{});
     for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
       const Tile tile = tile_at<Real>(span, voxel, this->tile());
-      const Rows<const Real> x = read_tile(tile);
+      const Rows<const Real> x = read_tile(tile, true);
       if (numbers_.spread != 0) add_shortfalls(x, tile.padded);
       overlaps ? exponentiate<true, false>(x, tile) : exponentiate<false, false>(x, tile);
       is_plain() ? sum_losses<true>(tile, partial) : sum_losses<false>(tile, partial);
-      if (overlaps) sum_overlap(tile.padded, partial.sums);
+      if (overlaps) sum_overlap(tile.padded, partial);
     }
     for (int c = 0; binned && c < classes_; ++c) {
       for (int k = 0; k < kBinsPerClass; ++k) {
         const Bin bin = bins_[(c - kBadLabel) * kBinsPerClass + k];
-        partial.sums[kIntersection * classes_ + c] += bin[0];
-        partial.sums[kActual * classes_ + c] += bin[1];
+        partial.add_sums(classes_, c, bin[0], 0, bin[1]);
       }
     }
   }
@@ -94,17 +93,17 @@ class LabelledSoftmax {
     }
     for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
       const Tile tile = tile_at<Real>(span, voxel, this->tile());
-      const Rows<const Real> x = read_tile(tile);
+      const Rows<const Real> x = read_tile(tile, numbers_.gamma != 0);
       if (overlaps) {
-        fill_vectors(extra_, tile.padded, Real{0});
         exponentiate<true, true>(x, tile);
-        weigh_voxels<false, true>(tile, shared);
+        is_plain() ? weigh_voxels<true, true>(tile, shared)
+                   : weigh_voxels<false, true>(tile, shared);
       } else {
         exponentiate<true, false>(x, tile);
         is_plain() ? weigh_voxels<true, false>(tile, shared)
                    : weigh_voxels<false, false>(tile, shared);
       }
-      const Rows<Real> out = stage_.destination(problem_.output, tile, all(), work_);
+      const Destination<Real> out = stage_.destination(problem_.output, tile, all(), work_);
       if (numbers_.spread != 0) {
         overlaps ? write_gradient<true, true>(out, tile) : write_gradient<false, true>(out, tile);
       } else {
@@ -132,50 +131,29 @@ class LabelledSoftmax {
     weight_sum_ = numbers_.spread != 0 ? static_cast<Real>(sum) : 0;
   }
 
-  // Leaves the codes, the map, each voxel's greatest logit and its label's logit.
-  VOX_NOINLINE Rows<const Real> read_tile(const Tile& tile) {
+  // Leaves the codes, the map, each voxel's greatest logit and, if it `picks`, its label's.
+  VOX_NOINLINE Rows<const Real> read_tile(const Tile& tile, bool picks) {
     read_codes(problem_.target, tile, problem_.rule, codes_);
     map_row_ = read_row(problem_.voxel_weight, tile, 0, map_);
     const Rows<const Real> x = stage_.read(problem_.input, tile, all(), work_);
-    const int classes = classes_, voxels = tile.padded;
-    const int32_t* const codes = codes_;
-    Real *const top = top_, *const picked = picked_;
-    if (classes > kFewClasses) {
-      fill_vectors(top, voxels, -kInfinity<Real>);
-      raise_top(x, classes, voxels, top);
-      for (int i = 0; i < voxels; ++i) picked[i] = x[greatest(codes[i], 0)][i];
-      return x;
-    }
-    for (int i = 0; i < voxels; i += 2 * kWidth) {
-      Ints<Real> code[2];
-      V highest[2], chosen[2];
-      for (int k = 0; k < 2; ++k) {
-        code[k] = load_codes<Real>(codes + i + k * kWidth);
-        highest[k] = chosen[k] = load(x[0] + i + k * kWidth);
-      }
-      Ints<Real> cls{};
-      for (int c = 1; c < classes; ++c) {
-        cls += 1;
-        for (int k = 0; k < 2; ++k) {
-          const V logit = load(x[c] + i + k * kWidth);
-          highest[k] = larger(highest[k], logit);
-          chosen[k] = code[k] == cls ? logit : chosen[k];
-        }
-      }
-      for (int k = 0; k < 2; ++k) {
-        store(top + i + k * kWidth, highest[k]);
-        store(picked + i + k * kWidth, chosen[k]);
-      }
-    }
+    fill_vectors(top_, tile.padded, -kInfinity<Real>);
+    raise_top(x, classes_, tile.padded, top_);
+    picks ? pick(x, classes_, tile.padded, codes_, picked_)
+          : fill_vectors(picked_, tile.padded, Real{0});
     return x;
   }
 
   VOX_NOINLINE void add_shortfalls(Rows<const Real> x, int voxels) {
-    for (int i = 0; i < voxels; i += kWidth) {
-      const V top = load(top_ + i);
-      V shortfall{};
-      for (int c = 0; c < classes_; ++c) shortfall += cost(splat(weight_[c]), top - load(x[c] + i));
-      store(extra_ + i, shortfall);
+    Real* const shortfall = spike_;  // Free until the losses go there.
+    const Real* const top = top_;
+    fill_vectors(shortfall, voxels, Real{0});
+    fill_vectors(extra_, voxels, Real{0});
+    for (int c = 0; c < classes_; ++c) {
+      const V weight = splat(weight_[c]);
+      for (int64_t i = 0; i < voxels; i += kWidth) {
+        store(shortfall + i, load(shortfall + i) + cost(weight, load(top + i) - load(x[c] + i)));
+      }
+      if (ends_block(c, classes_)) absorb(shortfall, extra_, voxels);
     }
   }
 
@@ -183,18 +161,10 @@ class LabelledSoftmax {
   template <bool kKeep, bool kDot>
   VOX_NOINLINE void exponentiate(Rows<const Real> x, const Tile& tile) {
     const Lookahead next(problem_.input, classes_, tile, this->tile());
-    Real* const dot = extra_;
     fill_vectors(partition_, tile.padded, Real{0});
-    for (int c = 0; c < classes_; ++c) {
-      const Lookahead ahead = next.row(c);
-      Real* const kept = work_[c];
-      const V d_predicted = splat(kDot ? d_predicted_[c] : 0);
-      exponentiate_row(x[c], top_, tile.padded, partition_, [&](int64_t i, V e) {
-        ahead.touch(i);
-        if (kKeep) store(kept + i, e);
-        if (kDot) store(dot + i, load(dot + i) + e * d_predicted);
-      });
-    }
+    if (kDot) fill_vectors(extra_, tile.padded, Real{0});
+    exponentiate_rows<kKeep, kDot>(x, classes_, tile.padded, top_, next, partition_, work_,
+                                   d_predicted_, extra_);
   }
 
   // The rows that the per-voxel loops read, as locals: stores could alias the members.
@@ -202,11 +172,10 @@ class LabelledSoftmax {
     const int32_t* codes;
     const Real *map, *top, *picked, *partition;
     ClassTable<Real> weight;
-    Lookahead next_labels, next_map;
+    Lookahead next_labels;
 
-    VOX_INLINE LabelledVoxel<V> at(int i) const {
+    VOX_INLINE LabelledVoxel<V> at(int64_t i) const {
       next_labels.touch(i);
-      next_map.touch(i);
       return {labelled_weight(load(map + i), load_codes<Real>(codes + i)), weight.of(codes + i),
               load(picked + i) - load(top + i), load(partition + i)};
     }
@@ -219,8 +188,7 @@ class LabelledSoftmax {
             picked_,
             partition_,
             weight_,
-            Lookahead(problem_.target, 1, tile, this->tile()),
-            Lookahead(problem_.voxel_weight, 1, tile, this->tile())};
+            Lookahead(problem_.target, 1, tile, this->tile())};
   }
 
   // A voxel that does not count has coefficients of 0, but 0 * NaN is NaN. Where that can happen,
@@ -239,27 +207,34 @@ class LabelledSoftmax {
     const Mass kind = problem_.mass;
     const Real weight_sum = weight_sum_;
     Real *const losses = spike_, *const v = v_, *const shortfall = extra_;
-    V loss{}, mass{};
-    for (int i = 0; i < tile.padded; i += kWidth) {
-      const LabelledVoxel<V> voxel = voxels.at(i);
-      const V each = labelled_loss(n, voxel, n.spread != 0 ? load(shortfall + i) : V{}, weight_sum);
-      store(losses + i, each);
-      store(v + i, voxel.v);
-      loss += each;
-      mass += mass_of(kind, voxel.v, voxel.w, load_codes<Real>(voxels.codes + i) == kIgnoredLabel);
-    }
-    partial.totals[kLossTotal] += sum_lanes(loss);
-    partial.totals[kMassTotal] += sum_lanes(mass);
-    if (problem_.output.present()) write_row(problem_.output, tile, 0, losses);
+    Real* const log_z = common_;
+    const Lookahead next_map(problem_.voxel_weight, 1, tile, this->tile());
+    map_row(partition_, tile.padded, log_z, [&](int64_t i, V partition) {
+      next_map.touch(i);
+      return log_partition(partition);
+    });
+    const auto [loss, mass] =
+        sum_over<Real, 2>(tile.padded, [&](int64_t i, V* sums) VOX_INLINE_LAMBDA {
+          const LabelledVoxel<V> voxel = voxels.at(i);
+          const V each = labelled_loss(n, voxel, load(log_z + i),
+                                       n.spread != 0 ? load(shortfall + i) : V{}, weight_sum);
+          store(losses + i, each);
+          store(v + i, voxel.v);
+          sums[0] += each;
+          sums[1] +=
+              mass_of(kind, voxel.v, voxel.w, load_codes<Real>(voxels.codes + i) == kIgnoredLabel);
+        });
+    partial.add_totals(loss, mass);
+    if (problem_.output.present()) stage_.write_voxels(problem_.output, tile, losses);
   }
 
-  VOX_NOINLINE void sum_overlap(int voxels, double* sums) {
+  VOX_NOINLINE void sum_overlap(int voxels, Partial partial) {
     const int classes = classes_;
     const int32_t* const codes = codes_;
     const Real* const v = v_;
     Real* const share = per_predicted_;
     Ints<Real> spoilt{};
-    for (int i = 0; i < voxels; i += kWidth) {
+    for (int64_t i = 0; i < voxels; i += kWidth) {
       const V partition = load(partition_ + i), weight = load(v + i);
       store(share + i, if_counted(weight, weight / partition));
       spoilt |= partition != partition;
@@ -268,23 +243,23 @@ class LabelledSoftmax {
 
     for (int c = 0; c < classes; ++c) {
       const Real* const e = work_[c];
-      V predicted[2] = {}, intersection[2] = {}, actual[2] = {};
-      const bool few = classes <= kFewClasses;
-      for (int i = 0; i < voxels; i += 2 * kWidth) {
-        for (int k = 0; k < 2; ++k) {
-          const int at = i + k * kWidth;
-          const V vp = load(e + at) * load(share + at);
-          predicted[k] += vp;
-          if (!few) continue;
-          const Ints<Real> mine = load_codes<Real>(codes + at) == c;
-          intersection[k] += mine ? vp : V{};
-          actual[k] += mine ? load(v + at) : V{};
-        }
+      if (classes > kFewClasses) {
+        const auto [predicted] =
+            sum_over<Real, 1>(voxels, [&](int64_t i, V* sums) VOX_INLINE_LAMBDA {
+              sums[0] += load(e + i) * load(share + i);
+            });
+        partial.add_sums(classes, c, 0, predicted, 0);
+        continue;
       }
-      sums[kPredicted * classes + c] += sum_lanes(predicted[0] + predicted[1]);
-      if (!few) continue;
-      sums[kIntersection * classes + c] += sum_lanes(intersection[0] + intersection[1]);
-      sums[kActual * classes + c] += sum_lanes(actual[0] + actual[1]);
+      const auto [intersection, predicted, actual] =
+          sum_over<Real, 3>(voxels, [&](int64_t i, V* sums) VOX_INLINE_LAMBDA {
+            const V vp = load(e + i) * load(share + i), weight = load(v + i);
+            const Ints<Real> mine = load_codes<Real>(codes + i) == c;
+            sums[kIntersection] += (V)(mine & (Ints<Real>)vp);
+            sums[kPredicted] += vp;
+            sums[kActual] += (V)(mine & (Ints<Real>)weight);
+          });
+      partial.add_sums(classes, c, intersection, predicted, actual);
     }
     if (classes <= kFewClasses) return;
     const Rows<Real> e = work_;
@@ -310,11 +285,18 @@ class LabelledSoftmax {
         problem_.upstream.present() ? read_row(problem_.upstream, tile, 0, upstream_) : nullptr;
     Real *const v = v_, *const dot = extra_, *const common = common_, *const spike = spike_;
     Real *const per_predicted = per_predicted_, *const per_weight = per_weight_;
+    const Lookahead next_map(problem_.voxel_weight, 1, tile, this->tile());
+    constexpr bool kNeedsP = kOverlaps || !kPlain;
+    const Rows<Real> e = work_;
+    Real* const e_label = e_label_;
+    if (kNeedsP) pick<Real>({e.first, e.pitch}, classes_, tile.padded, codes_, e_label);
     Ints<Real> spoilt{};
-    for (int i = 0; i < tile.padded; i += kWidth) {
+    for (int64_t i = 0; i < tile.padded; i += kWidth) {
+      next_map.touch(i);
       const LabelledVoxel<V> voxel = voxels.at(i);
       const LabelledGradient<V> gradient = labelled_gradient(
-          n, kOverlaps, voxel, each ? load(each + i) : splat(shared.scale), weight_sum,
+          n, kOverlaps, voxel, kNeedsP ? load(e_label + i) : V{},
+          each ? load(each + i) : splat(shared.scale), weight_sum,
           kOverlaps ? d_intersection.of(voxels.codes + i) : V{}, kOverlaps ? load(dot + i) : V{});
       store(v + i, voxel.v);
       store(common + i, if_counted(voxel.v, gradient.common));
@@ -327,28 +309,22 @@ class LabelledSoftmax {
   }
 
   template <bool kOverlaps, bool kSmooths>
-  VOX_NOINLINE void write_gradient(Rows<Real> out, const Tile& tile) {
+  VOX_NOINLINE void write_gradient(Destination<Real> out, const Tile& tile) {
     const int32_t* const codes = codes_;
     const Real *const common = common_, *const spike = spike_;
     const Real *const per_predicted = per_predicted_, *const per_weight = per_weight_;
     const int voxels = tile.padded;
-    static const int nt = getenv("NT") ? atoi(getenv("NT")) : 0;
-    const bool streams =
-        nt && out.first != work_.first && uintptr_t(out.first) % 64 == 0 && out.pitch % 16 == 0;
     for (int c = 0; c < classes_; ++c) {
       const Real* const e = work_[c];
-      Real* const to = out[c];
+      Real* const to = out.rows[c];
       const V d_predicted = splat(kOverlaps ? d_predicted_[c] : 0), weight = splat(weight_[c]);
 #pragma GCC unroll 2
-      for (int i = 0; i < voxels; i += kWidth) {
+      for (int64_t i = 0; i < voxels; i += kWidth) {
         V factor = load(common + i);
         V offset = load_codes<Real>(codes + i) == c ? load(spike + i) : V{};
         if (kOverlaps) factor += load(per_predicted + i) * d_predicted;
         if (kSmooths) offset += load(per_weight + i) * weight;
-        if (streams)
-          stream(to + i, load(e + i) * factor + offset);
-        else
-          store(to + i, load(e + i) * factor + offset);
+        put(to + i, load(e + i) * factor + offset, out.streams);
       }
     }
   }
@@ -364,7 +340,7 @@ class LabelledSoftmax {
   int32_t* const codes_;
   Bin* const bins_;
   const Real* map_row_ = nullptr;
-  Real *map_, *upstream_, *top_, *picked_, *partition_, *extra_, *v_;
+  Real *map_, *upstream_, *top_, *partition_, *picked_, *e_label_, *extra_, *v_;
   Real *common_, *per_predicted_, *per_weight_, *spike_;
 };
 

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include <stdlib.h>
+#include <array>
 #include <cstddef>
 #include <initializer_list>
 #include <utility>
@@ -35,7 +35,23 @@ struct Span {
 struct Partial {
   double* totals;  // At kLossTotal and kMassTotal.
   double* sums;    // [kOverlapSums, classes], if the form overlaps and for kCount.
+
+  VOX_INLINE void add_totals(double loss, double mass) const {
+    totals[kLossTotal] += loss;
+    totals[kMassTotal] += mass;
+  }
+  VOX_INLINE void add_sums(int64_t classes, int64_t cls, double intersection, double predicted,
+                           double actual) const {
+    sums[kIntersection * classes + cls] += intersection;
+    sums[kPredicted * classes + cls] += predicted;
+    sums[kActual * classes + cls] += actual;
+  }
 };
+
+// Whole numbers add up to the same in any order, so threads may share the confusion counts.
+VOX_INLINE void add_atomically(int64_t& cell, int64_t count) {
+  if (count != 0) __atomic_fetch_add(&cell, count, __ATOMIC_RELAXED);
+}
 
 struct Routine {
   void (*run)(const Job&, Span, void* scratch, Partial);

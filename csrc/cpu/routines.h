@@ -13,8 +13,9 @@ VOX_PRAGMA(GCC target(VOX_TARGET))
 #endif
 
 #include "cpu/any_loss.h"
+#include "cpu/argmax.h"
 #include "cpu/labelled_softmax.h"
-#include "cpu/scoring.h"
+#include "cpu/thresholder.h"
 #include "cpu/weigher.h"
 
 namespace voxloss::cpu::VOX_ISA {

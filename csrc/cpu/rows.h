@@ -2,6 +2,7 @@
 // row, so kernels are compiled for the computing type alone.
 #pragma once
 
+#include "cpu/convert.h"
 #include "cpu/tile.h"
 
 #define VOX_NOINLINE __attribute__((noinline))
@@ -22,33 +23,53 @@ VOX_INLINE void fill_vectors(Real* to, int count, Real value) {
 template <class Stored, class Real>
 VOX_INLINE void widen_run(const Stored* __restrict from, int count, Real* __restrict to) {
   int i = 0;
-  if constexpr (std::is_same_v<Stored, Real>) {
-    for (; i + kLanes<Real> <= count; i += kLanes<Real>) store(to + i, load(from + i));
-  } else if constexpr (std::is_same_v<Stored, Float16> && std::is_same_v<Real, float>) {
-#if defined(VOX_AVX2) || defined(VOX_AVX512)
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
-      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
-    }
-#endif
+  if constexpr (!std::is_integral_v<Stored> && std::is_same_v<RealFor<Stored>, Real>) {
+    for (; i + kLanes<Real> <= count; i += kLanes<Real>) store(to + i, load_widened(from + i));
   }
   for (; i < count; ++i) to[i] = static_cast<Real>(widen(from[i]));
 }
 
 template <class Stored, class Real>
-VOX_INLINE void narrow_run(const Real* __restrict from, int count, Stored* __restrict to) {
+VOX_INLINE void narrow_run(const Real* from, int count, Stored* to) {
+  constexpr int kStep = kVectorBytes / sizeof(Stored);
+  const auto copy_vector = [&](int i) {
+    const Vec<int32_t> bits = load_narrowed<Stored>(from + i);
+    memcpy(static_cast<void*>(to + i), &bits, sizeof bits);
+  };
   int i = 0;
-  if constexpr (std::is_same_v<Stored, Real>) {
-    for (; i + kLanes<Real> <= count; i += kLanes<Real>) store(to + i, load(from + i));
-  } else if constexpr (std::is_same_v<Stored, Float16>) {
-#if defined(VOX_AVX2) || defined(VOX_AVX512)
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
-    }
-#endif
-  }
+  for (; i + kStep <= count; i += kStep) copy_vector(i);
+  if (i > 0 && i < count)
+    return copy_vector(count - kStep);  // Overlaps, rather than go one by one.
   for (; i < count; ++i) to[i] = narrow<Stored>(from[i]);
+}
+
+// The same, but whole cache lines go past the caches.
+template <class Stored, class Real>
+VOX_INLINE void stream_run(const Real* from, int count, Stored* to) {
+  constexpr int kStep = kVectorBytes / sizeof(Stored), kLine = 64 / sizeof(Stored);
+  const auto address = reinterpret_cast<uintptr_t>(to);
+  int i = least(static_cast<int>(-address % 64 / sizeof(Stored)), count);
+  if (i != 0) {
+    narrow_run(from, i, to);
+    prefetch(address + 2 * count * sizeof(Stored));  // The line that the next tile's row ends in.
+  }
+  for (; i + kLine <= count; i += kLine) {
+    for (int at = i; at < i + kLine; at += kStep) stream(to + at, load_narrowed<Stored>(from + at));
+  }
+  narrow_run(from + i, count - i, to + i);
+}
+
+// to[i] = function(from[i]), for a multiple of the lanes. Exp and log get loops of their own: in a
+// longer one, their chains of dependent steps would no longer overlap with the next vector's.
+template <class Real, class Function>
+VOX_INLINE void map_row(const Real* from, int count, Real* to, Function function) {
+  constexpr int kWidth = kLanes<Real>;
+  for (int64_t i = 0; i < count; i += 2 * kWidth) {
+    const Vec<Real> left = function(i, load(from + i));
+    const Vec<Real> right = function(i + kWidth, load(from + i + kWidth));
+    store(to + i, left);
+    store(to + i + kWidth, right);
+  }
 }
 
 // `count` elements of `operand`, `stride` apart.
@@ -62,31 +83,48 @@ VOX_NOINLINE void read_run(const Operand& operand, int64_t offset, int64_t strid
   });
 }
 
+// `count` neighbouring elements of `operand`, past the caches if `streams`.
 template <class Real>
-VOX_NOINLINE void write_run(const Operand& operand, int64_t offset, int64_t stride, int count,
-                            const Real* from) {
+VOX_NOINLINE void write_run(const Operand& operand, int64_t offset, int count, const Real* from,
+                            bool streams) {
   visit_floating(operand.dtype, [&](auto tag) {
     using Stored = typename decltype(tag)::Type;
     if constexpr (std::is_same_v<RealFor<Stored>, Real>) {
       Stored* to = operand.at<Stored>(offset);
-      if (stride == 1) return narrow_run(from, count, to);
-      for (int i = 0; i < count; ++i) to[i * stride] = narrow<Stored>(from[i]);
+      streams ? stream_run(from, count, to) : narrow_run(from, count, to);
     }
   });
+}
+
+// int64 labels nearly always fit in 32 bits, where they are much cheaper to check. Copies the low
+// halves of whole vectors of them, and returns how many: 0 if any does not fit.
+VOX_INLINE int shorten_labels(const int64_t* from, int count, int32_t* to) {
+  Ints<float> misfit{};
+  int i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+    const auto [low, high] = load_halves(from + i);
+    misfit |= high ^ (low >> 31);
+    store(to + i, low);
+  }
+  return any_lane(misfit != 0) ? 0 : i;
 }
 
 VOX_NOINLINE inline void decode_run(const Operand& labels, int64_t offset, int64_t stride,
                                     int count, const LabelRule& shared_rule, int32_t* codes) {
   visit(labels.dtype, [&](auto tag) {
-    const auto* __restrict from = labels.at<const typename decltype(tag)::Type>(offset);
+    using Stored = typename decltype(tag)::Type;
+    const Stored* from = labels.at<const Stored>(offset);
     int32_t* __restrict to = codes;
     const LabelRule rule = shared_rule;
     const int size = count;
-    if (stride == 1) {
-      for (int i = 0; i < size; ++i) to[i] = label_code(from[i], rule);
-    } else {
-      for (int i = 0; i < size; ++i) to[i] = label_code(from[i * stride], rule);
+    int i = 0;
+    if constexpr (std::is_same_v<Stored, int64_t>) {
+      const int shortened = stride == 1 ? shorten_labels(from, size, to) : 0;
+      for (; i < shortened; ++i) to[i] = label_code(to[i], rule);
+    } else if (stride == 1) {
+      for (; i < size; ++i) to[i] = label_code(from[i], rule);
     }
+    for (; i < size; ++i) to[i] = label_code(from[i * stride], rule);
   });
 }
 
@@ -134,12 +172,6 @@ VOX_INLINE const Real* read_row(const Operand& operand, const Tile& tile, int64_
   }
   copy_row(operand, tile, cls, buffer);
   return buffer;
-}
-
-template <class Real>
-VOX_INLINE void write_row(const Operand& operand, const Tile& tile, int64_t cls, const Real* from) {
-  write_run(operand, operand.offset(tile.sample, cls, tile.voxel), operand.strides[0], tile.count,
-            from);
 }
 
 // The codes of a tile's labels, padded with kIgnoredLabel.

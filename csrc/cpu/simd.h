@@ -8,6 +8,12 @@ namespace voxloss::cpu::VOX_ISA {
 
 inline constexpr int kVectorBytes = VOX_VECTOR_BYTES;
 
+#if defined(VOX_AVX2) || defined(VOX_AVX512) || defined(__aarch64__)
+inline constexpr bool kFusedMultiplyAdd = true;
+#else
+inline constexpr bool kFusedMultiplyAdd = false;
+#endif
+
 template <class T, int kCount>
 struct VectorOf {
   typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
@@ -57,6 +63,13 @@ VOX_INLINE void store_codes(int32_t* to, Ints<Real> value) {
   memcpy(to, &codes, sizeof codes);
 }
 
+// Into L2. Any address will do.
+VOX_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  asm volatile(
+      "");  // Or GCC finds that a function which only prefetches does nothing, and drops it.
+}
+
 // A store that bypasses the caches, and so saves reading the line first. `to` must be aligned.
 template <class V>
 VOX_INLINE void stream(void* to, V value) {
@@ -70,6 +83,11 @@ VOX_INLINE void stream(void* to, V value) {
 #else
   memcpy(__builtin_assume_aligned(to, kVectorBytes), &value, kVectorBytes);
 #endif
+}
+
+template <class Real>
+VOX_INLINE void put(Real* to, Vec<Real> value, bool streams) {
+  streams ? stream(to, value) : store(to, value);
 }
 
 // Orders streamed stores before whatever tells other threads that the work is done.
@@ -106,21 +124,29 @@ VOX_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
-// In double, pairwise.
-template <class V>
-VOX_INLINE double sum_lanes(V value) {
-  constexpr int kCount = sizeof(V) / sizeof(value[0]);
-  constexpr int kDoubles = kLanes<double>;
-  Vec<double> sums;
-  for (int i = 0; i < kDoubles; ++i) sums[i] = value[i];
-  if constexpr (kCount > kDoubles) {
-    Vec<double> upper;
-    for (int i = 0; i < kDoubles; ++i) upper[i] = value[kDoubles + i];
-    sums += upper;
+// Calls add(i, sums) for each vector of a row, and returns the totals of what it adds to `sums`.
+// They move on to double every few vectors: on a flat background, float errors all point one way.
+template <class Real, int kSums, class Add>
+VOX_INLINE std::array<double, kSums> sum_over(int voxels, Add add) {
+  constexpr int kBlock = 8 * kLanes<Real>, kDoubles = kLanes<double>;
+  using Doubles = typename VectorOf<double, kLanes<Real>>::Type;
+  Vec<double> totals[kSums] = {};
+  for (int64_t first = 0; first < voxels; first += kBlock) {
+    Vec<Real> sums[kSums] = {};
+    for (int64_t i = first; i < least<int64_t>(first + kBlock, voxels); i += kLanes<Real>)
+      add(i, sums);
+    for (int k = 0; k < kSums; ++k) {
+      const Doubles wide = __builtin_convertvector(sums[k], Doubles);
+      Vec<double> parts[kLanes<Real> / kDoubles];
+      memcpy(parts, &wide, sizeof parts);
+      for (const Vec<double>& part : parts) totals[k] += part;
+    }
   }
-  double pair[2] = {sums[0], sums[1]};
-  for (int i = 2; i < kDoubles; ++i) pair[i & 1] += sums[i];
-  return pair[0] + pair[1];
+  std::array<double, kSums> result{};
+  for (int k = 0; k < kSums; ++k) {
+    for (int lane = 0; lane < kDoubles; ++lane) result[k] += totals[k][lane];
+  }
+  return result;
 }
 
 // A value for each class, looked up by label code. It must be readable from index kBadLabel to
@@ -162,31 +188,6 @@ VOX_INLINE Vec<float> shuffle(Vec<float> a, Vec<float> b, std::integer_sequence<
 template <class Pattern>
 VOX_INLINE Vec<float> shuffle(Vec<float> a, Vec<float> b) {
   return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes<float>>{});
-}
-
-// A vector's groups of four floats, from or to places `stride` floats apart.
-VOX_INLINE Vec<float> load_quads(const float* from, int64_t stride) {
-#if defined(VOX_AVX512)
-  __m512 quads = _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
-  quads = _mm512_mask_broadcast_f32x4(quads, 0x00f0, _mm_loadu_ps(from + stride));
-  quads = _mm512_mask_broadcast_f32x4(quads, 0x0f00, _mm_loadu_ps(from + 2 * stride));
-  return _mm512_mask_broadcast_f32x4(quads, 0xf000, _mm_loadu_ps(from + 3 * stride));
-#elif defined(VOX_AVX2)
-  const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(from));
-  return _mm256_insertf128_ps(low, _mm_loadu_ps(from + stride), 1);
-#else
-  Vec<float> quads;
-  for (int i = 0; i < kLanes<float>; ++i) quads[i] = from[i / 4 * stride + i % 4];
-  return quads;
-#endif
-}
-
-VOX_INLINE void store_quads(float* to, int64_t stride, Vec<float> quads) {
-  typedef float Quad __attribute__((vector_size(16), aligned(4)));
-  for (int i = 0; i < kLanes<float>; i += 4) {
-    *reinterpret_cast<Quad*>(to + i / 4 * stride) =
-        Quad{quads[i], quads[i + 1], quads[i + 2], quads[i + 3]};
-  }
 }
 
 }  // namespace voxloss::cpu::VOX_ISA

@@ -11,13 +11,30 @@ struct Chunk {
   int count;
 };
 
+// An output this large leaves the caches before anything reads it, so it is better never put there.
+// One that replaces the input is there already.
+inline bool outgrows_cache(const Problem& problem) {
+  const int64_t elements = problem.samples * problem.classes * problem.voxels;
+  return elements * size_of(problem.output.dtype) >= (16 << 20) &&
+         problem.output.data != problem.input.data;
+}
+
+// Rows on their way to the output: a buffer, or the output's own memory.
+template <class Real>
+struct Destination {
+  Rows<Real> rows;
+  bool direct, streams;
+};
+
 template <class Real>
 class Stage {
  public:
-  Stage(const Problem& problem, Arena& arena)
+  // `buffers` is about how many sets of rows the kernel will take.
+  Stage(const Problem& problem, Arena& arena, int buffers = 1)
       : classes_(problem.classes),
         chunk_(static_cast<int>(least<int64_t>(classes_, kMostClassesInTile))),
-        tile_(tile_size(problem)) {
+        tile_(tile_size(problem, buffers)),
+        streams_(outgrows_cache(problem)) {
     const bool transposes =
         problem.input.channels_last(classes_) || problem.target.channels_last(classes_);
     interleaved_ = arena.take<Real>(transposes ? chunk_ * tile_ : 0);
@@ -42,13 +59,9 @@ class Stage {
   Rows<const Real> read(const Operand& operand, const Tile& tile, Chunk chunk,
                         Rows<Real> buffer) const {
     const int64_t offset = operand.offset(tile.sample, chunk.first, tile.voxel);
-    static const int direct = getenv("DI") ? atoi(getenv("DI")) : 1000;
-    if (chunk.count <= direct && is_row<Real>(operand, tile))
-      return {operand.at<const Real>(offset), operand.class_stride};
+    if (is_row<Real>(operand, tile)) return {operand.at<const Real>(offset), operand.class_stride};
     if (!operand.channels_last(classes_)) {
       for (int c = 0; c < chunk.count; ++c) copy_row(operand, tile, chunk.first + c, buffer[c]);
-    } else if (chunk.count == 1) {
-      copy_row(operand, tile, chunk.first, buffer[0]);
     } else if (in_place(operand, tile)) {
       transpose<true>(operand.at<Real>(offset), chunk.count, tile.padded, buffer);
     } else {
@@ -61,27 +74,36 @@ class Stage {
     return {buffer.first, buffer.pitch};
   }
 
-  // Where to put rows that are bound for `operand`. Call write with the result afterwards.
-  Rows<Real> destination(const Operand& operand, const Tile& tile, Chunk chunk,
-                         Rows<Real> buffer) const {
-    if (!is_row<Real>(operand, tile)) return buffer;
-    const int64_t offset = operand.offset(tile.sample, chunk.first, tile.voxel);
-    return {operand.at<Real>(offset), operand.class_stride};
+  // Where to put rows that are bound for `output`. Call write with the result afterwards.
+  Destination<Real> destination(const Operand& output, const Tile& tile, Chunk chunk,
+                                Rows<Real> buffer) const {
+    if (!is_row<Real>(output, tile)) return {buffer, false, false};
+    Real* const first = output.at<Real>(output.offset(tile.sample, chunk.first, tile.voxel));
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(first) | output.class_stride * sizeof(Real);
+    if (streams_ && bits % 64 != 0) return {buffer, false, false};
+    return {{first, output.class_stride}, true, streams_};
   }
 
-  void write(const Operand& operand, const Tile& tile, Chunk chunk, Rows<Real> rows) const {
-    if (is_row<Real>(operand, tile)) return;
-    const int64_t offset = operand.offset(tile.sample, chunk.first, tile.voxel);
-    if (!operand.channels_last(classes_) || chunk.count == 1) {
-      for (int c = 0; c < chunk.count; ++c) write_row(operand, tile, chunk.first + c, rows[c]);
-    } else if (in_place(operand, tile)) {
-      transpose<false>(operand.at<Real>(offset), chunk.count, tile.padded, rows);
+  void write(const Operand& output, const Tile& tile, Chunk chunk, Destination<Real> from) const {
+    if (from.direct) return;
+    const int64_t offset = output.offset(tile.sample, chunk.first, tile.voxel);
+    if (output.planar()) {
+      for (int c = 0; c < chunk.count; ++c) {
+        write_run(output, offset + c * output.class_stride, tile.count, from.rows[c], streams_);
+      }
+    } else if (!streams_ && in_place(output, tile)) {
+      transpose<false>(output.at<Real>(offset), chunk.count, tile.padded, from.rows);
     } else {
-      transpose<false>(interleaved_, chunk.count, tile.padded, rows);
-      for_each_stretch(tile, chunk, [&](int64_t to, int from, int count) {
-        write_run(operand, offset + to, 1, count, interleaved_ + from);
+      transpose<false>(interleaved_, chunk.count, tile.padded, from.rows);
+      for_each_stretch(tile, chunk, [&](int64_t to, int at, int count) {
+        write_run(output, offset + to, count, interleaved_ + at, streams_);
       });
     }
+  }
+
+  // The one row of an output that has no classes.
+  void write_voxels(const Operand& output, const Tile& tile, const Real* row) const {
+    write_run(output, output.offset(tile.sample, 0, tile.voxel), tile.count, row, false);
   }
 
  private:
@@ -98,6 +120,7 @@ class Stage {
 
   int64_t classes_;
   int chunk_, tile_;
+  bool streams_;
   Real* interleaved_;
 };
 

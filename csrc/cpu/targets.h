@@ -21,8 +21,11 @@ struct TargetRow {
     Ints<Real> ignored;
   };
 
-  VOX_INLINE Lanes at(int i) const {
+  // With kBare the target is dense and every value of it counts, at weight 1.
+  template <bool kBare = false>
+  VOX_INLINE Lanes at(int64_t i) const {
     next_target.touch(i);
+    if (kBare) return {load(dense + i), load(inside + i), Ints<Real>{}};
     next_map.touch(i);
     if (codes) {
       const Ints<Real> code = load_codes<Real>(codes + i);

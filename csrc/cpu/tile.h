@@ -23,14 +23,19 @@ VOX_INLINE Tile tile_at(const Span& span, int64_t voxel, int size) {
   return {span.sample, voxel, count, round_up(count, kPadding<Real>)};
 }
 
-// Short enough for the tile to stay in L1, but no shorter than memory likes its runs.
-inline int tile_size(const Problem& problem) {
-  static const int kElements = getenv("TE") ? atoi(getenv("TE")) : 4096;
-  static const int kLeast = getenv("TL") ? atoi(getenv("TL")) : 64;
-  static const int kMost = getenv("TM") ? atoi(getenv("TM")) : 256;
-  const int64_t fitting = least<int64_t>(kElements / problem.classes / 64 * 64, kMost);
-  return static_cast<int>(
-      least(greatest<int64_t>(fitting, kLeast), round_up<int64_t>(problem.voxels, 32)));
+// Channels-last memory is one run whatever the tile, so there a tile is kept within L1. Each planar
+// row costs a TLB miss and opens a DRAM page, so with more rows they get longer, as far as L2 holds
+// the `buffers` copies that the kernel keeps.
+inline int tile_size(const Problem& problem, int buffers) {
+  constexpr int64_t kL2Bytes = 448 << 10, kStep = 64;
+  const int64_t classes = least<int64_t>(problem.classes, kMostClassesInTile);
+  const int64_t fitting = kL2Bytes / (classes * buffers * (problem.is_double() ? 8 : 4));
+  const int64_t wanted =
+      problem.input.channels_last(problem.classes) ? least<int64_t>(1024 / classes, 256)
+      : classes == 1 ? 512
+                     : least<int64_t>(greatest<int64_t>(40 * classes, 256), 1024);
+  const int64_t tile = greatest(least(wanted, fitting) / kStep * kStep, kStep);
+  return static_cast<int>(least(tile, round_up<int64_t>(problem.voxels, kStep / 2)));
 }
 
 // Hands out a thread's scratch memory in whole cache lines. Without memory, it only counts.
@@ -80,11 +85,9 @@ class Lookahead {
   // Call once for each vector of a row.
   VOX_INLINE void touch(int64_t i) const {
     const uintptr_t address = address_ + i * element_bytes_;
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    prefetch(address);
     // Only here can one vector's worth of elements fill two cache lines.
-    if (kVectorBytes == 64 && element_bytes_ == 8) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
-    }
+    if (kVectorBytes == 64 && element_bytes_ == 8) prefetch(address + 64);
   }
 
  private:

@@ -64,6 +64,34 @@ VOX_INLINE void transpose_few(float* interleaved, int voxels, Rows<float> rows) 
   }
 }
 
+// A vector's groups of four floats, from or to places `stride` floats apart.
+VOX_INLINE Vec<float> load_quads(const float* from, int64_t stride) {
+#if defined(VOX_AVX512)
+  __m512 quads = _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
+  quads = _mm512_mask_broadcast_f32x4(quads, 0x00f0, _mm_loadu_ps(from + stride));
+  quads = _mm512_mask_broadcast_f32x4(quads, 0x0f00, _mm_loadu_ps(from + 2 * stride));
+  return _mm512_mask_broadcast_f32x4(quads, 0xf000, _mm_loadu_ps(from + 3 * stride));
+#elif defined(VOX_AVX2)
+  const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(from));
+  return _mm256_insertf128_ps(low, _mm_loadu_ps(from + stride), 1);
+#else
+  Vec<float> quads;
+  for (int i = 0; i < kLanes<float>; ++i) quads[i] = from[i / 4 * stride + i % 4];
+  return quads;
+#endif
+}
+
+VOX_INLINE void store_quads(float* to, int64_t stride, Vec<float> quads) {
+#if defined(VOX_AVX2)
+  _mm_storeu_ps(to, _mm256_castps256_ps128(quads));
+  _mm_storeu_ps(to + stride, _mm256_extractf128_ps(quads, 1));
+#else
+  for (int i = 0; i < kLanes<float> / 4; ++i) {
+    memcpy(to + i * stride, reinterpret_cast<const char*>(&quads) + 16 * i, 16);
+  }
+#endif
+}
+
 // Transposes each 4 x 4 block that lies in the same four lanes of four vectors.
 VOX_INLINE void transpose_quads(Vec<float> (&v)[4]) {
   using pattern::Zip;
@@ -97,6 +125,9 @@ VOX_INLINE void transpose_many(float* interleaved, int64_t classes, int voxels, 
 
 template <bool kToRows, class Real>
 VOX_NOINLINE void transpose(Real* interleaved, int classes, int voxels, Rows<Real> rows) {
+  if (classes == 1)
+    return kToRows ? widen_run(interleaved, voxels, rows[0])
+                   : widen_run(rows[0], voxels, interleaved);
   if constexpr (std::is_same_v<Real, float>) {
     if (classes == 2) return transpose_few<2, kToRows>(interleaved, voxels, rows);
     if (classes == 3) return transpose_few<3, kToRows>(interleaved, voxels, rows);

@@ -51,6 +51,7 @@ struct VectorMath {
   using V = Vec<R>;
   using F = Format<R>;
   using Bits = typename F::Bits;
+  static constexpr R kLn2 = 0.69314718055994530942;
 
   static VOX_INLINE V splat(R x) { return VOX_ISA::splat(x); }
   static VOX_INLINE bool any(Ints<R> mask) { return any_lane(mask); }
@@ -58,7 +59,7 @@ struct VectorMath {
   static VOX_INLINE V max(V a, V b) { return larger(a, b); }
   static VOX_INLINE V divide(V a, V b) { return a / b; }
 
-  // Within 3 ulps. A result below the least normal number may come out as 0.
+  // Within 3 + |x| / 20 ulps. A result below the least normal number may come out as 0.
   static VOX_INLINE V exp(V x) {
     x = larger(splat(F::kUnderflow), x);
     // Adding kShift rounds to a whole n, and leaves n's biased exponent in the low bits.
@@ -66,8 +67,10 @@ struct VectorMath {
     const V shifted = x * R(1.44269504088896340736) + kShift;
     const V n = shifted - kShift;
     const V scale = (V)((Bits)shifted << F::kMantissa);  // 0 at kUnderflow.
-    const V r = x - n * F::kLn2High - n * F::kLn2Low;
-    return scale * r * polynomial(r, F::kExp) + scale;
+    // A fused multiply-add leaves only the rounding of ln 2 itself, which a float can afford.
+    const V r =
+        kFusedMultiplyAdd && sizeof(R) == 4 ? x - n * kLn2 : x - n * F::kLn2High - n * F::kLn2Low;
+    return scale * (r * polynomial(r, F::kExp) + R{1});
   }
 
   // Within 2 ulps.
@@ -113,7 +116,7 @@ struct VectorMath {
     const V s = f / (f + R{2});
     const V square = s * s;
     const V log = f - s * (f - square * polynomial(square, F::kLog));
-    return exponent * R(0.69314718055994530942) + log;
+    return exponent * kLn2 + log;
   }
 };
 

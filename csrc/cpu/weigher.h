@@ -24,13 +24,13 @@ class Weigher {
       read_codes(problem_.target, tile, problem_.rule, codes_);
       read_weights(tile.padded);
       const Real* const map = read_row(problem_.voxel_weight, tile, 0, map_);
-      Vec<Real> mass{};
-      for (int i = 0; i < tile.padded; i += kLanes<Real>) {
-        const Ints<Real> code = load_codes<Real>(codes_ + i);
-        mass += mass_of(Mass::kWeighted, labelled_weight(load(map + i), code), load(weights_ + i),
-                        code == kIgnoredLabel);
-      }
-      partial.totals[kMassTotal] += sum_lanes(mass);
+      const auto [mass] =
+          sum_over<Real, 1>(tile.padded, [&](int64_t i, Vec<Real>* sums) VOX_INLINE_LAMBDA {
+            const Ints<Real> code = load_codes<Real>(codes_ + i);
+            sums[0] += mass_of(Mass::kWeighted, labelled_weight(load(map + i), code),
+                               load(weights_ + i), code == kIgnoredLabel);
+          });
+      partial.add_totals(0, mass);
     }
   }
 

@@ -1,6 +1,7 @@
 // A Fault in words. voxloss/_faults.py says the same for the reference.
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -23,7 +24,10 @@ Value value_of(const Fault& fault) {
       return {std::to_string(value), true};
     } else {
       char text[32];
-      snprintf(text, sizeof text, "%.*g", fault.dtype == DType::kFloat64 ? 16 : 9, double{value});
+      const bool is_double = fault.dtype == DType::kFloat64;
+      snprintf(text, sizeof text, "%.*g", is_double ? 16 : 9, double{value});
+      if (is_double && strtod(text, nullptr) != value)
+        snprintf(text, sizeof text, "%.17g", double{value});
       return {value != value ? "nan" : text, std::isfinite(value) && value == std::floor(value)};
     }
   });

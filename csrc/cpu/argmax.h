@@ -1,18 +1,11 @@
-// Predictions, and their counts against a target.
+// Predicting one class of several, and counting such predictions against labels.
 #pragma once
 
 #include "core/element.h"
 #include "cpu/softmax.h"
-#include "cpu/targets.h"
 
 namespace voxloss::cpu::VOX_ISA {
 
-// Whole numbers add up to the same in any order, so threads may share the confusion counts.
-VOX_INLINE void add_atomically(int64_t& cell, int64_t count) {
-  if (count != 0) __atomic_fetch_add(&cell, count, __ATOMIC_RELAXED);
-}
-
-// One class of several.
 template <class Real>
 class Argmax {
   using V = Vec<Real>;
@@ -103,7 +96,7 @@ class Argmax {
   void weigh(const Tile& tile) {
     const Real* const map = read_row(problem_.voxel_weight, tile, 0, map_);
     const Lookahead next_labels(problem_.target, 1, tile, this->tile());
-    for (int i = 0; i < tile.padded; i += kWidth) {
+    for (int64_t i = 0; i < tile.padded; i += kWidth) {
       next_labels.touch(i);
       store(v_ + i, labelled_weight(load(map + i), load_codes<Real>(codes_ + i)));
     }
@@ -154,10 +147,7 @@ class Argmax {
     fill_vectors(pending_, tile.padded, Real{0});
     const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
     for_each_chunk(tile, false, [&](Chunk chunk) {
-      for (int c = 0; c < chunk.count; ++c) {
-        const Lookahead ahead = next.row(chunk.first + c);
-        exponentiate_row(x_[c], top_, tile.padded, pending_, [&](int64_t i, V) { ahead.touch(i); });
-      }
+      exponentiate_rows<false>(x_, chunk.count, tile.padded, top_, next.row(chunk.first), pending_);
       absorb(pending_, partition_, tile.padded);
     });
   }
@@ -166,7 +156,7 @@ class Argmax {
     const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
     for_each_chunk(tile, false, [&](Chunk chunk) {
       for (int c = 0; c < chunk.count; ++c) {
-        for (int i = 0; i < tile.padded; i += kWidth) {
+        for (int64_t i = 0; i < tile.padded; i += kWidth) {
           next.row(chunk.first + c).touch(i);
           store(v_ + i, unless_bad(load(v_ + i), not_probability(load(x_[c] + i))));
         }
@@ -175,8 +165,7 @@ class Argmax {
   }
 
   void sum_losses(InputKind kind, int voxels, Partial partial) {
-    V loss{}, mass{};
-    for (int i = 0; i < voxels; i += kWidth) {
+    const auto [loss, mass] = sum_over<Real, 2>(voxels, [&](int64_t i, V* sums) VOX_INLINE_LAMBDA {
       V v = load(v_ + i), each{};
       if (kind == InputKind::kLabels) {
         v = unless_bad(v, load_codes<Real>(predicted_ + i) < 0);
@@ -187,11 +176,10 @@ class Argmax {
       } else {
         each = clamped_surprise(load(picked_ + i));
       }
-      loss += if_counted(v, v * each);
-      mass += v;
-    }
-    partial.totals[kLossTotal] += sum_lanes(loss);
-    partial.totals[kMassTotal] += sum_lanes(mass);
+      sums[0] += if_counted(v, v * each);
+      sums[1] += v;
+    });
+    partial.add_totals(loss, mass);
   }
 
   const Problem& problem_;
@@ -202,79 +190,6 @@ class Argmax {
   int32_t *const codes_, *const predicted_;
   int64_t* const table_;
   Real *map_, *top_, *picked_, *partition_, *pending_, *v_;
-};
-
-// Each class for itself.
-template <class Real>
-class Thresholder {
-  using V = Vec<Real>;
-
- public:
-  Thresholder(const Problem& problem, Arena& arena)
-      : problem_(problem),
-        stage_(problem, arena),
-        targets_(problem, stage_, arena),
-        buffer_(stage_.take_rows(arena)) {}
-
-  int tile() const { return stage_.tile(); }
-  int64_t least_span() const { return 0; }
-
-  void count(const Job& job, Span span, Partial partial) {
-    for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
-      const Tile tile = tile_at<Real>(span, voxel, this->tile());
-      const Lookahead next(problem_.input, problem_.classes, tile, this->tile());
-      targets_.begin_tile(tile);
-      for (int64_t first = 0; first < problem_.classes; first += stage_.chunk_size()) {
-        const Chunk chunk = stage_.chunk_at(first);
-        const Rows<const Real> x = stage_.read(problem_.input, tile, chunk, buffer_);
-        targets_.begin_chunk(tile, chunk);
-        for (int c = 0; c < chunk.count; ++c) {
-          count_row(*job.counts, x[c], targets_.row(tile, chunk, c), next.row(first + c),
-                    tile.padded, partial);
-        }
-      }
-    }
-  }
-
- private:
-  void count_row(const Counts& counts, const Real* x, const TargetRow<Real> target,
-                 const Lookahead ahead, int voxels, Partial partial) const {
-    const InputKind kind = counts.kind;
-    V loss{}, mass{};
-    Ints<Real> all{}, said{}, were{}, both{};  // A true lane is -1, so these count down.
-    for (int i = 0; i < voxels; i += kLanes<Real>) {
-      ahead.touch(i);
-      const V value = load(x + i);
-      const auto lanes = target.at(i);
-      const V v = scored_weight(kind, lanes.v, value, lanes.t);
-      loss += if_counted(v, v * scored_loss(kind, value, lanes.t));
-      mass += v;
-      const Ints<Real> counted = v > Real{0};
-      const Ints<Real> predicted = counted & is_positive(kind, value);
-      const Ints<Real> actual = counted & is_positive(InputKind::kProbabilities, lanes.t);
-      all += counted;
-      said += predicted;
-      were += actual;
-      both += predicted & actual;
-    }
-    partial.totals[kLossTotal] += sum_lanes(loss);
-    partial.totals[kMassTotal] += sum_lanes(mass);
-    const double counted = -sum_lanes(all), hits = -sum_lanes(both);
-    const double predicted = -sum_lanes(said), actual = -sum_lanes(were);
-    partial.sums[kIntersection * problem_.classes + target.cls] += hits;
-    partial.sums[kPredicted * problem_.classes + target.cls] += predicted;
-    partial.sums[kActual * problem_.classes + target.cls] += actual;
-    const double cells[4] = {counted - predicted - actual + hits, predicted - hits, actual - hits,
-                             hits};
-    for (int k = 0; k < 4; ++k) {
-      add_atomically(counts.confusion[int64_t{target.cls} * 4 + k], static_cast<int64_t>(cells[k]));
-    }
-  }
-
-  const Problem& problem_;
-  const Stage<Real> stage_;
-  Targets<Real> targets_;
-  const Rows<Real> buffer_;
 };
 
 }  // namespace voxloss::cpu::VOX_ISA

@@ -1,0 +1,94 @@
+"""Every case, by name."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from . import losses, networks
+from .case import Case
+from .workloads import SEGMENTATION
+
+SWEPT_CLASSES = (2, 3, 4, 5, 8, 9, 14, 16, 17, 32, 33, 64, 105, 128, 150, 256)
+SWEPT_SIDES = (32, 48, 64, 96, 128, 192, 276)  # With 2 samples, the last is ten times `organs`.
+SWEPT_LABELS = ("uint8", "int16", "int32", "int64", "float32")
+
+
+@dataclass(frozen=True)
+class Entry:
+    build: Callable[[torch.device], Case]
+    quick: bool = False
+    memory: bool = False  # Also measured for peak memory, and timed with the default allocator.
+    threads: int | None = None
+
+
+def _losses() -> dict[str, Entry]:
+    entries = {}
+    for (name, shape), dtype, layout in itertools.product(
+        SEGMENTATION.items(), ("float32", "bfloat16"), ("planar", "channels-last")
+    ):
+        plain = (dtype, layout) == ("float32", "planar")
+        build = partial(
+            losses.cross_entropy,
+            shape=shape,
+            dtype=getattr(torch, dtype),
+            channels_last=layout != "planar",
+        )
+        quick = plain or (name == "organs" and (dtype == "float32" or layout == "planar"))
+        entries[f"ce/{name}/{dtype}/{layout}"] = Entry(build, quick, memory=plain)
+        if plain:
+            entries[f"ce-regions/{name}"] = Entry(partial(build, smooth=True))
+    for name in ("logits", "probabilities"):
+        build = partial(losses.binary, probabilities=name == "probabilities")
+        entries[f"bce/{name}"] = Entry(build, quick=True, memory=True)
+    for name, shape in SEGMENTATION.items():
+        entries[f"dice/{name}"] = Entry(partial(losses.compound, shape=shape), True, True)
+    organs = SEGMENTATION["organs"]
+    return entries | {
+        "tiny": Entry(losses.tiny, quick=True),
+        "meter/organs": Entry(partial(losses.meter, shape=organs), True, True),
+        "meter/organs-x10": Entry(
+            partial(losses.meter, shape=(10 * organs[0], *organs[1:]), peers=False), memory=True
+        ),
+    }
+
+
+def _networks() -> dict[str, Entry]:
+    entries = {
+        "head": Entry(networks.head, quick=True, memory=True),
+        "upsampled": Entry(networks.upsampled, quick=True, memory=True),
+    }
+    for classes in (2, 14, 105) if losses.installed("nnunetv2") else ():
+        build = partial(networks.training_step, classes=classes)
+        entries[f"step/{classes}"] = Entry(build, memory=True)
+    return entries
+
+
+def _sweeps() -> dict[str, Entry]:
+    alone = partial(losses.cross_entropy, peers=False)
+    entries = {}
+    for classes in SWEPT_CLASSES:
+        voxels = 1 << (2**25 // classes).bit_length() - 1  # 64 to 128 MB of logits.
+        for series, build in {
+            "planar, power of two": partial(alone, shape=(1, classes, voxels)),
+            "planar, odd": partial(alone, shape=(1, classes, voxels + 12345)),
+            "channels-last": partial(alone, shape=(1, classes, voxels), channels_last=True),
+            "[N, C]": partial(alone, shape=(voxels + 12345, classes)),
+        }.items():
+            entries[f"classes/{series}/{classes}"] = Entry(build)
+    for side in SWEPT_SIDES:
+        entries[f"volume/{side}"] = Entry(partial(alone, shape=(2, 14, side, side, side)))
+    for name in SWEPT_LABELS:
+        build = partial(alone, shape=SEGMENTATION["unet3d"], label_dtype=getattr(torch, name))
+        entries[f"labels/{name}"] = Entry(build)
+    for name, shape in SEGMENTATION.items():
+        entries[f"one-thread/{name}"] = Entry(partial(alone, shape=shape), threads=1)
+    return entries
+
+
+def entries() -> dict[str, Entry]:
+    return _losses() | _networks() | _sweeps()

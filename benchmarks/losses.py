@@ -1,0 +1,150 @@
+"""Cases for the losses and the meter."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import voxloss
+
+from . import workloads
+from .case import Case, Contender, loss_case, overwriting, step
+
+NNUNET_OPTIONS: tuple[dict[str, Any], dict[str, Any]] = (
+    {"batch_dice": False, "smooth": 1e-5, "do_bg": True, "ddp": False},
+    {},
+)
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=False)
+
+
+def _weighted_cross_entropy(x: Tensor, y: Tensor, w: Tensor, v: Tensor) -> Tensor:
+    return (F.cross_entropy(x, y, w.to(x.dtype), reduction="none") * v).sum() / (w[y] * v).sum()
+
+
+def cross_entropy(
+    device: torch.device,
+    shape: Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    channels_last: bool = False,
+    smooth: bool = False,
+    label_dtype: torch.dtype = torch.int64,
+    peers: bool = True,
+) -> Case:
+    x = workloads.logits(shape, device, dtype, channels_last)
+    y = workloads.labels(shape, device, smooth).to(label_dtype)
+    w, v = workloads.weights(shape, device)
+    contenders = {
+        "voxloss": Contender(step(lambda: voxloss.cross_entropy(x, y, w, voxel_weight=v), x))
+    }
+    if peers:
+        compiled = _compiled(_weighted_cross_entropy)
+        contenders |= {
+            "in place": overwriting(
+                lambda z: voxloss.cross_entropy(z, y, w, voxel_weight=v, inplace_backward=True), x
+            ),
+            "torch": Contender(step(lambda: _weighted_cross_entropy(x, y, w, v), x)),
+            "compiled": Contender(step(lambda: compiled(x, y, w, v), x)),
+        }
+    return loss_case(contenders, x, y, v)
+
+
+def binary(device: torch.device, probabilities: bool) -> Case:
+    x = workloads.logits(workloads.POSE, device)
+    t = torch.rand_like(x)
+    name = "binary_cross_entropy" if probabilities else "binary_cross_entropy_with_logits"
+    if probabilities:
+        x = x.detach().sigmoid().requires_grad_()
+    ours, theirs = getattr(voxloss, name), getattr(F, name)
+    compiled = _compiled(lambda input, target: theirs(input, target))
+    contenders = {
+        "voxloss": Contender(step(lambda: ours(x, t), x)),
+        "in place": overwriting(lambda z: ours(z, t, inplace_backward=True), x),
+        "torch": Contender(step(lambda: theirs(x, t), x)),
+        "compiled": Contender(step(lambda: compiled(x, t), x)),
+    }
+    return loss_case(contenders, x, t, rounds=15)
+
+
+def _dice_plus_cross_entropy(x: Tensor, y: Tensor) -> Tensor:
+    axes = list(range(2, x.dim()))
+    p, t = x.softmax(1), torch.zeros_like(x).scatter_(1, y, 1)
+    dice = (2 * (p * t).sum(axes) + 1e-5) / (p.sum(axes) + t.sum(axes) + 1e-5)
+    return F.cross_entropy(x, y[:, 0]) + 1 - dice.mean()
+
+
+def nnunet_loss() -> Any:
+    from nnunetv2.training.loss.compound_losses import DC_and_CE_loss
+    from nnunetv2.training.loss.dice import MemoryEfficientSoftDiceLoss
+
+    return DC_and_CE_loss(*NNUNET_OPTIONS, dice_class=MemoryEfficientSoftDiceLoss)
+
+
+def compound(device: torch.device, shape: Sequence[int]) -> Case:
+    x = workloads.logits(shape, device)
+    y = workloads.labels(shape, device).unsqueeze(1)
+    ours, in_place = voxloss.SegmentationLoss(), voxloss.SegmentationLoss(inplace_backward=True)
+    contenders = {
+        "voxloss": Contender(step(lambda: ours(x, y), x)),
+        "in place": overwriting(lambda z: in_place(z, y), x),
+        "own CE": Contender(step(lambda: voxloss.cross_entropy(x, y), x), compared=False),
+        "torch": Contender(step(lambda: _dice_plus_cross_entropy(x, y), x)),
+    }
+    if installed("monai"):
+        from monai.losses import DiceCELoss
+
+        monai = DiceCELoss(to_onehot_y=True, softmax=True)
+        contenders["MONAI"] = Contender(step(lambda: monai(x, y), x), capturable=False)
+    if installed("nnunetv2"):
+        eager, compiled = nnunet_loss(), nnunet_loss()
+        compiled.dc = _compiled(compiled.dc)  # As its trainer does.
+        # nnU-Net's Dice term is -score, where the others' is 1 - score.
+        contenders |= {
+            "nnU-Net": Contender(step(lambda: eager(x, y) + 1, x), capturable=False),
+            "compiled nnU-Net": Contender(step(lambda: compiled(x, y) + 1, x), capturable=False),
+        }
+    return loss_case(contenders, x, y)
+
+
+def tiny(device: torch.device) -> Case:
+    shape = (2, 3, 8, 8)
+    x, y = workloads.logits(shape, device), workloads.labels(shape, device)
+    contenders = {
+        "voxloss": Contender(step(lambda: voxloss.cross_entropy(x, y), x)),
+        "torch": Contender(step(lambda: F.cross_entropy(x, y), x)),
+    }
+    return Case(contenders, x.nbytes, rounds=21, calls_per_round=200)
+
+
+def meter(device: torch.device, shape: Sequence[int], peers: bool = True) -> Case:
+    x, y = workloads.logits(shape, device).detach(), workloads.labels(shape, device)
+    classes = shape[1]
+    running = voxloss.SegmentationMeter(classes)
+
+    def update() -> Sequence[Tensor]:
+        running.update(x, y)
+        return ()
+
+    def in_torch() -> Sequence[Tensor]:
+        cells = torch.bincount((y * classes + x.argmax(1)).flatten(), minlength=classes**2)
+        return cells.view(classes, classes), F.cross_entropy(x, y)
+
+    contenders = {"voxloss": Contender(update, compared=False, capturable=False)}
+    if peers:
+        update()
+        scores, (confusion, loss) = running.compute(), in_torch()
+        torch.testing.assert_close(scores.confusion.cpu(), confusion.cpu())
+        torch.testing.assert_close(float(scores.loss), float(loss), rtol=1e-3, atol=0)
+        contenders["torch"] = Contender(in_torch, compared=False, capturable=False)
+    return Case(contenders, x.nbytes)

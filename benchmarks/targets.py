@@ -1,0 +1,217 @@
+"""What the figures are meant to reach."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from .case import FLOOR
+from .runner import Figures
+from .workloads import SEGMENTATION
+
+DICE_PEERS = ("MONAI", "nnU-Net", "compiled nnU-Net")
+PLAIN = [*(f"ce/{name}/float32/planar" for name in SEGMENTATION), "bce/logits", "bce/probabilities"]
+DICE = [f"dice/{name}" for name in SEGMENTATION]
+ROWS = [
+    f"ce/{name}/{dtype}/{layout}"
+    for name in SEGMENTATION
+    for dtype in ("float32", "bfloat16")
+    for layout in ("planar", "channels-last")
+] + PLAIN[-2:]
+
+
+class Target(NamedTuple):
+    title: str
+    at_least: bool
+    bound: float
+    unit: str
+    figure: Callable[[], float]  # Raises KeyError if a case that it needs was not run.
+
+
+def _ratio(
+    cases: Figures, key: str, names: list[str], top: tuple[str, ...], bottom: str
+) -> list[float]:
+    """For each case, the least of the `top` contenders over the `bottom` one."""
+    return [min(cases[name][key][t] for t in top) / cases[name][key][bottom] for name in names]
+
+
+def _cpu(cases: Figures) -> list[Target]:
+    time = partial(_ratio, cases, "ms")
+
+    def over_logits(name: str, contender: str) -> float:
+        return float(1e6 * cases[name]["peak_mb"][contender] / cases[name]["logits_bytes"])
+
+    def peak(name: str, contender: str = "voxloss") -> float:
+        return float(cases[name]["peak_mb"][contender])
+
+    def rows() -> list[float]:
+        return time(ROWS, ("torch", "compiled"), "voxloss")
+
+    def rows_off_the_floor() -> list[float]:
+        floors = time(ROWS, ("voxloss",), FLOOR)
+        return [gain for gain, floor in zip(rows(), floors, strict=True) if floor > 1.2] or rows()
+
+    volumes = [name for name in PLAIN[:4] if "street" not in name]
+    organs = PLAIN[2]
+    return [
+        Target(
+            "Float32 losses over eager torch, worst",
+            True,
+            2.5,
+            "×",
+            lambda: min(time(PLAIN, ("torch",), "voxloss")),
+        ),
+        Target(
+            "Float32 losses over `torch.compile`, worst",
+            True,
+            1.5,
+            "×",
+            lambda: min(time(PLAIN, ("compiled",), "voxloss")),
+        ),
+        Target(
+            "Each dtype and layout over the faster of the two, worst off the floor",
+            True,
+            2,
+            "×",
+            lambda: min(rows_off_the_floor()),
+        ),
+        Target(
+            "The same, geometric mean of all rows",
+            True,
+            3.5,
+            "×",
+            lambda: statistics.geometric_mean(rows()),
+        ),
+        Target(
+            "Float32 planar 3D cross-entropy, time over the floor, worst",
+            False,
+            1.5,
+            "×",
+            lambda: max(time(volumes, ("voxloss",), FLOOR)),
+        ),
+        Target(
+            "Cross-entropy on `organs`, peak over the logits",
+            False,
+            1.1,
+            "×",
+            lambda: over_logits(organs, "voxloss"),
+        ),
+        Target("The same in place", False, 0.1, "×", lambda: over_logits(organs, "in place")),
+        Target(
+            "Dice plus cross-entropy over the fastest peer, worst",
+            True,
+            6,
+            "×",
+            lambda: min(time(DICE, DICE_PEERS, "voxloss")),
+        ),
+        Target(
+            "Its time over plain cross-entropy's, worst",
+            False,
+            1.4,
+            "×",
+            lambda: max(time(DICE, ("voxloss",), "own CE")),
+        ),
+        Target(
+            "Its peak on `organs` over the logits",
+            False,
+            1.1,
+            "×",
+            lambda: over_logits("dice/organs", "voxloss"),
+        ),
+        Target(
+            "The same in place", False, 0.1, "×", lambda: over_logits("dice/organs", "in place")
+        ),
+        Target(
+            "A tiny call, time over torch's",
+            False,
+            2,
+            "×",
+            lambda: time(["tiny"], ("voxloss",), "torch")[0],
+        ),
+        Target(
+            "The meter over torch",
+            True,
+            4,
+            "×",
+            lambda: time(["meter/organs"], ("torch",), "voxloss")[0],
+        ),
+        Target(
+            "The meter's peak, also at ten times the data",
+            False,
+            16,
+            " MB",
+            lambda: max(peak("meter/organs"), peak("meter/organs-x10")),
+        ),
+        Target("`FusedHead`, peak", False, 160, " MB", lambda: peak("head", "FusedHead")),
+        Target(
+            "`FusedHead` over the convolution plus nnU-Net's loss",
+            True,
+            2,
+            "×",
+            lambda: time(["head"], ("nnU-Net",), "FusedHead")[0],
+        ),
+        Target(
+            "`FusedHead`, time over the convolution plus voxloss",
+            False,
+            1.3,
+            "×",
+            lambda: time(["head"], ("FusedHead",), "voxloss")[0],
+        ),
+        Target("`UpsampledLoss`, peak", False, 50, " MB", lambda: peak("upsampled")),
+        Target(
+            "`UpsampledLoss` over torch",
+            True,
+            1.5,
+            "×",
+            lambda: time(["upsampled"], ("torch",), "voxloss")[0],
+        ),
+    ]
+
+
+def _cuda(cases: Figures) -> list[Target]:
+    time = partial(_ratio, cases, "replay_ms")
+    return [
+        Target(
+            "Share of the floor's bandwidth on `organs` and `wholebody`, worst",
+            True,
+            80,
+            "%",
+            lambda: 100 * min(time(PLAIN[2:4], (FLOOR,), "voxloss")),
+        ),
+        Target(
+            "Float32 losses over eager torch, worst",
+            True,
+            3,
+            "×",
+            lambda: min(time(PLAIN, ("torch",), "voxloss")),
+        ),
+        Target(
+            "Float32 losses over `torch.compile`, worst",
+            True,
+            1,
+            "×",
+            lambda: min(time(PLAIN, ("compiled",), "voxloss")),
+        ),
+        Target(
+            "Dice plus cross-entropy over plain torch, worst",
+            True,
+            4,
+            "×",
+            lambda: min(time(DICE, ("torch",), "voxloss")),
+        ),
+    ]
+
+
+def verdicts(results: Figures) -> Iterator[list[str]]:
+    """A title, the target, the figure and whether it is met, for each target that was measured."""
+    for target in (_cuda if results["machine"]["device"] == "cuda" else _cpu)(results["cases"]):
+        try:
+            figure = target.figure()
+        except KeyError:
+            continue
+        met = figure >= target.bound if target.at_least else figure <= target.bound
+        bound = f"{'≥' if target.at_least else '≤'} {target.bound:g}{target.unit}"
+        digits = 2 if target.unit == "×" else 0
+        yield [target.title, bound, f"{figure:.{digits}f}{target.unit}", "yes" if met else "**no**"]

@@ -55,7 +55,7 @@ def _forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The totals, the pointwise term and the overlap sums. One that is off is 0."""
     logits, plan = _unflatten(call)
     spec, shape = plan.spec, logits.shape
-    totals = logits.input.new_zeros(3, dtype=torch.float64)
+    totals = logits.input.new_zeros((3,), dtype=torch.float64)
     overlap = totals.new_zeros((3, *shape[:2]) if spec.activation != Activation.OFF else ())
     source = _kind(logits)(logits)
     for box, window in _windows(source, shape):
@@ -75,7 +75,7 @@ def _forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _fake_forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
     logits, plan = _unflatten(call)
-    totals = logits.input.new_empty(3, dtype=torch.float64)
+    totals = logits.input.new_empty((3,), dtype=torch.float64)
     pointwise = totals.new_empty((), dtype=torch.promote_types(logits.dtype, torch.float32))
     overlaps = plan.spec.activation != Activation.OFF
     return totals, pointwise, pointwise.new_empty((3, *logits.shape[:2]) if overlaps else ())

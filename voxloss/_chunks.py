@@ -45,10 +45,6 @@ def cut(sizes: Sequence[int], most: int) -> Iterator[Box]:
     )
 
 
-def extent(span: slice) -> int:
-    return int(span.stop - span.start)
-
-
 def empty_gradient(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Memory in the shape of `tensor`: channels-last if that is, and otherwise contiguous."""
     if is_channels_last(tensor):

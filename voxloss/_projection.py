@@ -23,9 +23,11 @@ _LONG_SAMPLE = 1 << 14
 def _product_dtype(logits: Logits) -> torch.dtype:
     """Halves are multiplied as they are only where their products can be summed into float32."""
     device, dtype = logits.input.device, logits.dtype
-    if dtype.itemsize == 2 and device.type == "cuda":
-        return dtype if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    return torch.promote_types(dtype, torch.float32)
+    if device.type != "cuda":
+        return torch.promote_types(dtype, torch.float32)
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] < 8:
+        return torch.float32
+    return dtype
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ class Projection(Source):
         self.gradients = [
             empty_gradient(self._logits.input) if wanted[0] else None,
             matrix.new_zeros(matrix.shape, dtype=wide) if wanted[1] else None,
-            matrix.new_zeros(matrix.shape[0], dtype=wide) if wanted[2] else None,
+            matrix.new_zeros(matrix.shape[:1], dtype=wide) if wanted[2] else None,
         ]
 
     def take_back(self, box: Box, gradient: Tensor) -> None:

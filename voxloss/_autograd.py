@@ -12,7 +12,7 @@ from . import _formulas, _inplace, _kernels
 from ._derivatives import differentiate, kernels_suffice
 from ._kernels import OPERANDS_SCHEMA
 from ._library import composite_op, opaque_op
-from ._routing import is_reference_only, uses_reference
+from ._routing import uses_reference
 from ._spec import SPEC_SCHEMA, Activation, Plan, Spec, Sums, Term, uses_softmax
 
 _TENSORS_SCHEMA = f"{OPERANDS_SCHEMA}, Tensor? denominator"
@@ -102,7 +102,7 @@ def warn_of_one_class(classes: int, spec: Spec) -> None:
         warnings.warn(
             "input has one channel, so its softmax is always 1 and its cross-entropy always 0; "
             "for one foreground class use a sigmoid loss such as BCEWithLogitsLoss",
-            stacklevel=5,
+            stacklevel=2,
         )
 
 
@@ -125,8 +125,6 @@ _sums_op = composite_op(
 def sums(input: Tensor, plan: Plan, inplace_backward: bool = False) -> Sums:
     """The pointwise term and the overlap sums of a checked call."""
     if torch.compiler.is_compiling():
-        if is_reference_only():  # The op would run after the block has ended.
-            return _formulas.sums(input, plan)
         return _as_sums(_sums_op(input, *plan[1:], *plan.spec), plan.spec)
     return _run(input, plan, _OVERWRITE if inplace_backward else _EAGER)
 

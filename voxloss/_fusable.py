@@ -21,7 +21,7 @@ class Fusable:
         voxel_weight: Tensor | None = None,
         denominator: Denominator = None,
     ) -> Plan:
-        """Checks a call. Reads only the shape, dtype and device of `input`: it may be a stand-in."""
+        """Checks a call. `input` may be a stand-in: only its shape, dtype and device are read."""
         raise NotImplementedError
 
     def _finish(self, sums: Sums, plan: Plan, input: Tensor) -> Tensor:
@@ -32,6 +32,10 @@ class Fusable:
     def _why_unfusable(self) -> str | None:
         """The option, if any, that makes this loss more than a function of reduced Sums."""
         return "reduction='none'" if getattr(self, "reduction", None) == "none" else None
+
+    def _predicts_masks(self) -> bool:
+        """Whether each channel is a yes or no of its own, rather than one of exclusive classes."""
+        return False
 
     def _evaluate(
         self,

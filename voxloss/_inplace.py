@@ -40,5 +40,5 @@ def permits(input: Tensor) -> bool:
 
 def shares_storage(input: Tensor, others: Iterable[Tensor | None]) -> bool:
     """Whether writing over `input` could change something that backward has yet to read."""
-    address = input.untyped_storage().data_ptr()
-    return any(t is not None and t.untyped_storage().data_ptr() == address for t in others)
+    storage = input.untyped_storage()
+    return any(t is not None and t.untyped_storage() is storage for t in others)

@@ -91,6 +91,9 @@ class _Binary(_DropIn):
     reduction: str
     ignore_index: int | None
 
+    def _predicts_masks(self) -> bool:
+        return True
+
     def _plan(
         self,
         input: Tensor,

@@ -14,17 +14,13 @@ from torch import Tensor
 from ._torch_state import under_func_transform
 
 
-class _Thread(threading.local):
-    reference_only = False
-
-
-_thread = _Thread()
+_thread = threading.local()
 
 
 @contextlib.contextmanager
 def reference_only() -> Iterator[None]:
-    """Sends every call that this thread makes in the block to the reference."""
-    before, _thread.reference_only = _thread.reference_only, True
+    """Sends every eager call that this thread makes in the block to the reference."""
+    before, _thread.reference_only = is_reference_only(), True
     try:
         yield
     finally:
@@ -32,7 +28,7 @@ def reference_only() -> Iterator[None]:
 
 
 def is_reference_only() -> bool:
-    return _thread.reference_only
+    return getattr(_thread, "reference_only", False)
 
 
 @functools.cache
@@ -46,7 +42,7 @@ def _warn_of_device(device_type: str) -> None:
 
 def uses_reference(tensor: Tensor) -> bool:
     """Whether work on `tensor` goes to plain torch. Under Dynamo, call this inside an op."""
-    if _thread.reference_only:
+    if is_reference_only():
         return True
     backend = os.environ.get("VOXLOSS_BACKEND")
     if backend:

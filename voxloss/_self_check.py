@@ -68,12 +68,12 @@ def _evaluate(loss: _Loss, input: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor
     return value.detach().cpu(), gradient.cpu()
 
 
-def _share_of_tolerance(got: Tensor, exact: Tensor) -> float:
+def _ulps(got: Tensor, exact: Tensor) -> float:
+    """The error beyond one rounding to the dtype of `got`."""
     stored = torch.finfo(got.dtype)
-    computed = min(stored.eps, torch.finfo(torch.float32).eps)
-    rounding = stored.eps / 2 * exact.abs().clamp(min=stored.tiny)
-    tolerance = rounding + _ULPS * computed * exact.abs().max()
-    return ((got - exact).abs() / tolerance).nan_to_num(torch.inf, torch.inf).max().item()
+    error = (got - exact).abs() - stored.eps / 2 * exact.abs().clamp(min=stored.tiny)
+    ulp = min(stored.eps, torch.finfo(torch.float32).eps) * exact.abs().max()
+    return (error.clamp(min=0) / ulp).nan_to_num(torch.inf, torch.inf).max().item()
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -92,11 +92,11 @@ def _agreement(case: _Case, device: torch.device) -> str:
             where = f"{shape}, {dtype}, {layout}"
             own = input.to(device, memory_format=layout)
             got, again = (_evaluate(case.loss, own, *rest) for _ in range(2))
-            share = max(map(_share_of_tolerance, got, exact))
-            _require(share <= 1, f"{share:.3g} times the tolerance for {where}")
+            error = max(map(_ulps, got, exact))
+            _require(error <= _ULPS, f"an error of {error:.3g} ulps for {where}")
             _require(all(map(torch.equal, got, again)), f"two runs differ for {where}")
-            worst = max(worst, share)
-    return f"4 dtypes, 2 layouts, repeatable; error {worst:.0%} of tolerance"
+            worst = max(worst, error)
+    return f"error {worst:.1f} ulps, tolerance {_ULPS}; the same bits twice"
 
 
 def _finite_differences(case: _Case, device: torch.device) -> str:
@@ -116,9 +116,9 @@ def _against_torch(device: torch.device) -> str:
         labels.long(),
         weight.double(),
     )
-    share = max(map(_share_of_tolerance, got, exact))
-    _require(share <= 1, f"{share:.3g} times the tolerance")
-    return f"error {share:.0%} of tolerance"
+    error = max(map(_ulps, got, exact))
+    _require(error <= _ULPS, f"an error of {error:.3g} ulps")
+    return f"error {error:.1f} ulps, tolerance {_ULPS}"
 
 
 def _bad_label(device: torch.device) -> str:

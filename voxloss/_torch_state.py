@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def under_func_transform() -> bool:
@@ -22,3 +22,8 @@ def is_batched_gradient(gradient: Tensor) -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

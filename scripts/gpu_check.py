@@ -49,7 +49,7 @@ def plan(results: Path, rehearse: bool) -> list[Stage]:
     stages = [
         Stage(
             "build",
-            0.32,
+            0.24,
             [python, "setup.py", "build_ext", "--inplace"],
             {"VOXLOSS_BUILD": "cpu,cuda", "TORCH_CUDA_ARCH_LIST": "9.0" if rehearse else "native"},
         ),
@@ -72,9 +72,12 @@ def plan(results: Path, rehearse: bool) -> list[Stage]:
         # torch's allocator would hide an overrun inside one of its large blocks.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         stages.append(
-            Stage(tool, 0.07, checked if rehearse else [*sanitizer, tool, *checked], uncached)
+            Stage(tool, 0.06, checked if rehearse else [*sanitizer, tool, *checked], uncached)
         )
-    return stages
+    # The cases on a GPU of every other test, such as those of the overlap losses and the meter.
+    others = [f"--ignore=tests/{name}" for name in ("conformance", "gpu", "install")]
+    command = pytest("other-tests", "tests", *others, "-m", "gpu", "--numprocesses", workers)
+    return [*stages, Stage("other-tests", 0.10, command, {"OMP_NUM_THREADS": "2"})]
 
 
 def run(stage: Stage, results: Path, limit: float) -> Outcome:

@@ -67,9 +67,7 @@ class LabelledSoftmax {
     if (binned) fill(bins_, 0, (classes_ - kBadLabel) * kBinsPerClass, Bin{});
     for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
       const Tile tile = tile_at<Real>(span, voxel, this->tile());
-      const Rows<const Real> x = read_tile(tile, true);
-      if (numbers_.spread != 0) add_shortfalls(x, tile.padded);
-      overlaps ? exponentiate<true, false>(x, tile) : exponentiate<false, false>(x, tile);
+      overlaps ? softmax<true, false>(tile, true) : softmax<false, false>(tile, true);
       is_plain() ? sum_losses<true>(tile, partial) : sum_losses<false>(tile, partial);
       if (overlaps) sum_overlap(tile.padded, partial);
     }
@@ -93,13 +91,12 @@ class LabelledSoftmax {
     }
     for (int64_t voxel = span.begin; voxel < span.end; voxel += tile()) {
       const Tile tile = tile_at<Real>(span, voxel, this->tile());
-      const Rows<const Real> x = read_tile(tile, numbers_.gamma != 0);
       if (overlaps) {
-        exponentiate<true, true>(x, tile);
+        softmax<true, true>(tile, false);
         is_plain() ? weigh_voxels<true, true>(tile, shared)
                    : weigh_voxels<false, true>(tile, shared);
       } else {
-        exponentiate<true, false>(x, tile);
+        softmax<true, false>(tile, false);
         is_plain() ? weigh_voxels<true, false>(tile, shared)
                    : weigh_voxels<false, false>(tile, shared);
       }
@@ -131,16 +128,54 @@ class LabelledSoftmax {
     weight_sum_ = numbers_.spread != 0 ? static_cast<Real>(sum) : 0;
   }
 
-  // Leaves the codes, the map, each voxel's greatest logit and, if it `picks`, its label's.
-  VOX_NOINLINE Rows<const Real> read_tile(const Tile& tile, bool picks) {
+  // Leaves the codes and the map, and each voxel's greatest logit, label's logit, partition and, in
+  // forward, shortfall. With kKeep, e is in work_; with kDot, the sum of e * d_predicted in extra_.
+  template <bool kKeep, bool kDot>
+  VOX_NOINLINE void softmax(const Tile& tile, bool forward) {
     read_codes(problem_.target, tile, problem_.rule, codes_);
     map_row_ = read_row(problem_.voxel_weight, tile, 0, map_);
     const Rows<const Real> x = stage_.read(problem_.input, tile, all(), work_);
-    fill_vectors(top_, tile.padded, -kInfinity<Real>);
-    raise_top(x, classes_, tile.padded, top_);
-    picks ? pick(x, classes_, tile.padded, codes_, picked_)
-          : fill_vectors(picked_, tile.padded, Real{0});
-    return x;
+    const Lookahead next(problem_.input, classes_, tile, this->tile());
+    const int voxels = tile.padded;
+    const bool smooths = forward && numbers_.spread != 0;
+    if (classes_ == 2 && !smooths) return softmax_of_two<kKeep, kDot>(x, voxels, next);
+    fill_vectors(top_, voxels, -kInfinity<Real>);
+    raise_top(x, classes_, voxels, top_);
+    if (forward || numbers_.gamma != 0) {
+      pick(x, classes_, voxels, codes_, picked_);
+    } else {
+      fill_vectors(picked_, voxels, Real{0});
+    }
+    if (smooths) add_shortfalls(x, voxels);
+    fill_vectors(partition_, voxels, Real{0});
+    if (kDot) fill_vectors(extra_, voxels, Real{0});
+    exponentiate_rows<kKeep, kDot>(x, classes_, voxels, top_, next, partition_, work_, d_predicted_,
+                                   extra_);
+  }
+
+  // The same for foreground against background, where one of the two exps is exp(0).
+  template <bool kKeep, bool kDot>
+  VOX_INLINE void softmax_of_two(Rows<const Real> x, int voxels, const Lookahead next) {
+    const int32_t* const codes = codes_;
+    const Rows<Real> e = work_;
+    Real *const top = top_, *const picked = picked_, *const partition = partition_,
+                *const dot = extra_;
+    const Real d_first = kDot ? d_predicted_[0] : 0, d_second = kDot ? d_predicted_[1] : 0;
+    const V one = splat(Real{1});
+    for (int64_t i = 0; i < voxels; i += kWidth) {
+      next.touch(i);
+      next.row(1).touch(i);
+      const V first = load(x[0] + i), second = load(x[1] + i), highest = larger(first, second);
+      const V lesser = Math<V>::exp((first - highest) + (second - highest));
+      store(top + i, highest);
+      store(picked + i, load_codes<Real>(codes + i) == 1 ? second : first);
+      store(partition + i, one + lesser);
+      if (!kKeep) continue;
+      const V e_first = first > second ? one : lesser, e_second = first > second ? lesser : one;
+      store(e[0] + i, e_first);
+      store(e[1] + i, e_second);
+      if (kDot) store(dot + i, e_first * d_first + e_second * d_second);
+    }
   }
 
   VOX_NOINLINE void add_shortfalls(Rows<const Real> x, int voxels) {
@@ -155,16 +190,6 @@ class LabelledSoftmax {
       }
       if (ends_block(c, classes_)) absorb(shortfall, extra_, voxels);
     }
-  }
-
-  // Leaves the partition; with kKeep, e in work_; with kDot, the sum of e * d_predicted in extra_.
-  template <bool kKeep, bool kDot>
-  VOX_NOINLINE void exponentiate(Rows<const Real> x, const Tile& tile) {
-    const Lookahead next(problem_.input, classes_, tile, this->tile());
-    fill_vectors(partition_, tile.padded, Real{0});
-    if (kDot) fill_vectors(extra_, tile.padded, Real{0});
-    exponentiate_rows<kKeep, kDot>(x, classes_, tile.padded, top_, next, partition_, work_,
-                                   d_predicted_, extra_);
   }
 
   // The rows that the per-voxel loops read, as locals: stores could alias the members.

@@ -39,6 +39,12 @@ def pytest_generate_tests(metafunc):
             if not _reason_to_leave_out(metafunc.config, name)
         ]
         metafunc.parametrize("backend", chosen, indirect=True)
+    if "each_device" in metafunc.fixturenames:
+        # For tests that are too large to run on every back end, or not about the kernels.
+        devices = [] if metafunc.config.getoption("backend") == ["cuda"] else ["cpu"]
+        if not _reason_to_leave_out(metafunc.config, "cuda"):
+            devices.append(pytest.param("cuda", marks=pytest.mark.gpu))
+        metafunc.parametrize("each_device", devices)
 
 
 def pytest_runtest_setup(item):

@@ -18,6 +18,12 @@ def _nearest_voxels(size: int, wanted: int, device: torch.device) -> Tensor:
     return F.interpolate(positions, size=wanted, mode="nearest-exact").view(-1).long()
 
 
+def _take(tensor: Tensor, axis: int, which: Tensor | slice) -> Tensor:
+    index: list[Any] = [slice(None)] * tensor.dim()
+    index[axis] = which
+    return tensor[tuple(index)]
+
+
 def _resample(name: str, tensor: Tensor, output: Tensor) -> Tensor:
     """`tensor` at the resolution of `output`, in its own dtype. Whole ratios give a view."""
     if tensor.dim() not in (output.dim(), output.dim() - 1):
@@ -31,14 +37,19 @@ def _resample(name: str, tensor: Tensor, output: Tensor) -> Tensor:
         size, wanted = tensor.shape[axis], output.shape[axis]
         if size == wanted or (size == 1 and name == "voxel_weight"):  # The loss broadcasts that.
             continue
+        if size == 0 or wanted == 0:
+            raise ValueError(
+                f"{name} of shape {check.shape_text(tensor.shape)} cannot be resampled for an "
+                f"output of shape {check.shape_text(output.shape)}, because one of them is empty"
+            )
         if size % wanted == 0:
             step = size // wanted
-            tensor = tensor[(..., slice(step // 2, None, step), *[slice(None)] * (-1 - axis))]
+            tensor = _take(tensor, axis, slice(step // 2, None, step))
         else:
             uneven.append(axis)
     for axis in uneven:
         voxels = _nearest_voxels(tensor.shape[axis], output.shape[axis], tensor.device)
-        tensor = tensor[(..., voxels, *[slice(None)] * (-1 - axis))]
+        tensor = _take(tensor, axis, voxels)
     return tensor
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 from .. import _arguments as check
 from .. import _autograd, _counting, _plans
 from .._arguments import Denominator
-from .._faults import Fault, report
 from .._functional import binary_cross_entropy_with_logits
 from .._fusable import Fusable
 from .._kernels import MASS_TOTAL
@@ -185,13 +185,17 @@ class CrossEntropyLoss(Fusable, nn.Module):
                 "with use_mask=True, weight must hold the class of each sample: "
                 f"shape {check.shape_text(input.shape[:1])}"
             )
-        given = check.operand("weight", classes, input)
-        classes = comparable(given)
-        bad = report(~is_label(classes, input.shape[1]), given, Fault.LABEL, input.shape[1])
+        classes = check.operand("weight", classes, input)
+        # Counting the samples reports a bad class, and on a GPU does so without waiting.
+        ones = input.new_ones((input.shape[1],))
+        divisor = _counting.weigh(classes, None, ones, None)[MASS_TOTAL] * math.prod(
+            input.shape[2:]
+        )
+        classes = comparable(classes)
         samples = torch.arange(input.shape[0], device=input.device)
-        chosen = input[samples, torch.where(bad, 0, classes).long()]
+        chosen = input[samples, torch.where(is_label(classes, input.shape[1]), classes, 0).long()]
         weight = self._class_weight(input)
-        return binary_cross_entropy_with_logits(chosen, target, weight).unsqueeze(0)
+        return binary_cross_entropy_with_logits(chosen, target, weight, denominator=divisor)[None]
 
 
 def _sigmoid_plan(

@@ -181,7 +181,7 @@ class DiceFocalLoss(MonaiLoss):
         return self.dice._predicts_masks()
 
     def _why_unfusable(self) -> str | None:
-        return self.dice._why_unfusable()
+        return self.dice._why_unfusable() or self.focal._why_unfusable()
 
     def _evaluate(
         self,

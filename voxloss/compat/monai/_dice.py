@@ -72,7 +72,7 @@ class _OverlapLoss(SingleLoss):
         return self._ignoring(self._plan_all_voxels(input, target, voxel_weight), input)
 
     def _why_unfusable(self) -> str | None:
-        return "other_act" if self.other_act is not None else super()._why_unfusable()
+        return None if self.other_act is None else "other_act"  # Unreduced scores are tiny too.
 
     def _evaluate(
         self,

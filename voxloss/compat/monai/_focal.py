@@ -14,7 +14,7 @@ from ... import _autograd, _formulas
 from ..._arguments import Denominator
 from ..._overlap import along_classes
 from ..._screening import is_ignored, screen, with_class_axis
-from ..._spec import Plan, Reduction, Spec, Sums, Term, real_dtype
+from ..._spec import Activation, Plan, Reduction, Spec, Sums, Term, real_dtype
 from .._shared import masked
 from ._base import SingleLoss, Weights, class_weights, refuse_no_space, warn
 
@@ -132,7 +132,8 @@ class FocalLoss(SingleLoss):
         if not self.use_softmax:  # As a weight it leaves the map alone, which Dice may share.
             return plan._replace(weight=share if plan.weight is None else share * plan.weight)
         if plan.voxel_weight is not None:
-            share = share * with_class_axis(plan.voxel_weight, rank)
+            given = with_class_axis(plan.voxel_weight, rank).to(share.dtype)
+            share = torch.where(given >= 0, share * given, given)
         return plan._replace(voxel_weight=share)
 
     def _scale(self, plan: Plan, input: Tensor) -> float:
@@ -181,7 +182,7 @@ class FocalLoss(SingleLoss):
 
 def _softmax_terms_by_class(input: Tensor, plan: Plan) -> Tensor:
     """In plain torch, because the kernels add up each voxel's classes."""
-    spec, screened = plan.spec, screen(input, plan)
+    spec, screened = plan.spec, screen(input, plan, raises=False)
     x = input.to(real_dtype(input))
     x = torch.where((screened.v != 0) | x.isfinite(), x, 0)
     mass = screened.target if spec.dense else _formulas.one_hot(screened.target, x).to(x.dtype)
@@ -190,4 +191,18 @@ def _softmax_terms_by_class(input: Tensor, plan: Plan) -> Tensor:
         mass = mass * weight.to(x.dtype)
     first = spec.first_class
     log_p = x[:, first:].log_softmax(1)
-    return screened.v * _formulas.focal_cost(mass[:, first:], log_p, spec.gamma)
+    terms = screened.v * _formulas.focal_cost(mass[:, first:], log_p, spec.gamma)
+    return terms + _report_bad_values(input, plan)
+
+
+def _report_bad_values(input: Tensor, plan: Plan) -> Tensor:
+    """A pass of the kernels, which can report without waiting for the GPU.
+
+    Returns 0. Use that, or a compiled graph drops the pass.
+    """
+    dense, ignore_index = plan.spec.dense, plan.spec.ignore_index
+    spec = Spec(activation=Activation.IDENTITY, dense=dense, ignore_index=ignore_index)
+    voxel_weight = None if plan.voxel_weight is None else plan.voxel_weight.detach()
+    sums = _autograd.sums(input.detach(), Plan(spec, plan.target.detach(), voxel_weight))
+    assert sums.overlap is not None
+    return 0 * sums.overlap[2].sum()

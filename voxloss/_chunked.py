@@ -20,7 +20,7 @@ from ._interpolation import Interpolation
 from ._kernels import FACTOR, LOSS_TOTAL, MASS_TOTAL
 from ._library import composite_op, opaque_op
 from ._projection import Projection
-from ._routing import is_reference_only, uses_reference
+from ._routing import uses_reference
 from ._spec import SPEC_SCHEMA, Activation, Plan, Spec, Sums, Term
 
 _CALL_SCHEMA = (
@@ -41,7 +41,7 @@ def _kind(logits: Logits) -> type[Projection] | type[Interpolation]:
     return Interpolation if logits.matrix is None else Projection
 
 
-def whole(logits: Logits) -> Tensor:
+def _whole(logits: Logits) -> Tensor:
     return _kind(logits).whole(logits)
 
 
@@ -127,7 +127,7 @@ def _switched_on(pointwise: Tensor | None, overlap: Tensor | None, spec: Spec) -
 
 
 def _unfused(options: Sequence[Any], spec: Spec, *tensors: Any) -> Sums:
-    logits = whole(Logits(*tensors[:3], *options))
+    logits = _whole(Logits(*tensors[:3], *options))
     return _formulas.sums(logits, Plan(spec, *tensors[3:]), raises=False)
 
 
@@ -170,9 +170,9 @@ class ChunkedLoss(torch.autograd.Function):
 def _run(logits: Logits, plan: Plan) -> Sums:
     warn_of_one_class(logits.shape[1], plan.spec)
     if uses_reference(logits.input):
-        return _formulas.sums(whole(logits), plan)
-    outputs = ChunkedLoss.apply(logits[3:], plan.spec, *logits[:3], *plan[1:])
-    return _switched_on(*outputs, plan.spec)
+        return _formulas.sums(_whole(logits), plan)
+    pointwise, overlap = ChunkedLoss.apply(logits[3:], plan.spec, *logits[:3], *plan[1:])
+    return _switched_on(pointwise, overlap, plan.spec)
 
 
 _sums_op = composite_op(
@@ -185,7 +185,5 @@ def sums(logits: Logits, plan: Plan) -> Sums:
     """The reduced pointwise term and the overlap sums of a checked call."""
     if not torch.compiler.is_compiling():
         return _run(logits, plan)
-    if is_reference_only():  # The op would run after the block has ended.
-        return _formulas.sums(whole(logits), plan)
     present = _sums_op(*_flatten(logits, plan))
     return _switched_on(present[0], present[-1], plan.spec)

@@ -11,7 +11,7 @@ from . import _counting, _kernels
 from ._chunks import LOGITS_SCHEMA, Logits
 from ._library import composite_op, opaque_op
 from ._projection import Projection
-from ._routing import is_reference_only, uses_reference
+from ._routing import uses_reference
 
 
 def _empty_labels(masks: bool, *fields: Any) -> Tensor:
@@ -38,14 +38,10 @@ _in_chunks_op = opaque_op(
 )
 
 
-def _unfused(masks: bool, logits: Logits) -> Tensor:
-    whole = Projection.whole(logits)
-    return (whole > 0).to(torch.uint8) if masks else _counting.predict(whole)
-
-
 def _run(masks: bool, *fields: Any) -> Tensor:
     if uses_reference(fields[0]):
-        return _unfused(masks, Logits(*fields))
+        whole = Projection.whole(Logits(*fields))
+        return (whole > 0).to(torch.uint8) if masks else _counting.predict(whole)
     labels: Tensor = _in_chunks_op(masks, *fields)
     return labels
 
@@ -55,8 +51,6 @@ _predict_op = composite_op(f"chunked_predict(bool masks, {LOGITS_SCHEMA}) -> Ten
 
 def predict(logits: Logits, masks: bool) -> Tensor:
     """The argmax over the classes, or with `masks` whether each logit is above 0."""
-    fields = [field.detach() if isinstance(field, Tensor) else field for field in logits]
-    if is_reference_only():  # A compiled op would run after the block has ended.
-        return _unfused(masks, Logits(*fields))
+    fields: list[Any] = [x.detach() if isinstance(x, Tensor) else x for x in logits]
     labels: Tensor = _predict_op(masks, *fields)
     return labels

@@ -10,11 +10,7 @@ from torch import Tensor, nn
 from . import _chunked
 from ._chunks import Logits
 from ._fusable import Fusable
-
-
-def has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+from ._torch_state import has_hooks
 
 
 def check_unaltered(owner: str, module: nn.Module, package: str) -> None:

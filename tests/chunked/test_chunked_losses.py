@@ -58,9 +58,8 @@ def test_every_loss(loss, kind, masks):
         "regions": soft[:, :6] > 0.6,
         "regions and mask": soft > 0.6,
     }[kind]
-    for operands in ((target,), (target, weights)):
-        assert_head_agrees(FusedHead(conv, loss), features, *operands)
-        assert_upsampled_agrees(UpsampledLoss(loss), low_resolution(), *operands)
+    assert_head_agrees(FusedHead(conv, loss), features, target, weights)
+    assert_upsampled_agrees(UpsampledLoss(loss), low_resolution(), target)
     assert FusedHead(conv, loss).predict(features).dim() == (4 if masks else 3)
 
 

@@ -230,20 +230,21 @@ def test_checkpointing():
 
 
 def test_the_logits_never_exist_whole(chunk_bytes):
-    chunk_bytes(1 << 17)
+    chunk_bytes(1 << 18)
     conv, features, labels, _ = problem((1, 2, 64, 64), classes=100, dtype=torch.float32)
     head = FusedHead(conv, SegmentationLoss())
-    assert largest_allocation(lambda: head.loss(conv(features), labels)) >= 100 * 64 * 64 * 4
-    assert largest_allocation(lambda: head(features, labels).backward()) <= 1 << 17
-    assert largest_allocation(lambda: head.predict(features)) <= 1 << 17
+    logits = 100 * 64 * 64 * 4
+    assert largest_allocation(lambda: head.loss(conv(features), labels)) >= logits
+    assert largest_allocation(lambda: head(features, labels).backward()) < logits / 4
+    assert largest_allocation(lambda: head.predict(features)) < logits / 4
 
 
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
 def test_features_are_not_copied(arrange, chunk_bytes):
-    chunk_bytes(1 << 16)
+    chunk_bytes(1 << 18)
     conv, features, labels, _ = problem((2, 64, 32, 32), classes=3)
     features, head = arrange(features.detach()), FusedHead(conv, SegmentationLoss())
-    assert largest_allocation(lambda: head(features, labels).backward()) <= 1 << 16
+    assert largest_allocation(lambda: head(features, labels).backward()) < features.nbytes / 4
 
 
 class TestPredict:

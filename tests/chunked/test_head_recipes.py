@@ -2,6 +2,7 @@
 
 import copy
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -101,9 +102,10 @@ class NetworkAndHead(nn.Module):
 
 
 def _train_on_one_of_two_ranks(rank, store):
-    torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    dist.init_process_group(
+        "gloo", f"file://{store}", timeout=timedelta(minutes=2), rank=rank, world_size=2
+    )
     plain = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 6, 1)).double()
     images, labels = torch.randn(4, 1, 5, 7, dtype=torch.float64), torch.randint(6, (4, 5, 7))
     loss = voxloss.SegmentationLoss()
@@ -123,5 +125,14 @@ def _train_on_one_of_two_ranks(rank, store):
     dist.destroy_process_group()
 
 
-def test_distributed_data_parallel(tmp_path):
-    torch.multiprocessing.spawn(_train_on_one_of_two_ranks, (tmp_path / "store",), nprocs=2)
+def test_distributed_data_parallel(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = tmp_path / "store"
+    other = torch.multiprocessing.spawn(_train_on_one_of_two_ranks, (store,), join=False)
+    try:
+        _train_on_one_of_two_ranks(1, store)
+        assert other.join()
+    finally:
+        other.processes[0].kill()
+        if dist.is_initialized():
+            dist.destroy_process_group()

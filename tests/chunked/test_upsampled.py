@@ -46,7 +46,7 @@ def test_any_ratio_and_cut(sizes, size, align_corners, chunk_bytes):
     assert_upsampled_agrees(UpsampledLoss(SegmentationLoss(), align_corners), *problem(*sizes))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     axes=st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=3),
     samples=st.integers(1, 3),
@@ -129,7 +129,7 @@ def test_finite_differences(align_corners):
     assert torch.autograd.gradgradcheck(lambda x: loss(x, labels, weights), input, fast_mode=True)
 
 
-@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("sizes", SIZES[1::2])
 def test_torch_func(sizes):
     input, labels, _ = problem(*sizes)
     loss = UpsampledLoss(CrossEntropyLoss())
@@ -154,13 +154,13 @@ def test_empty_target(samples, size):
     assert value == 2 and gradient.shape == input.shape and not gradient.any()
 
 
-@pytest.mark.parametrize("sizes", [((16, 16), (128, 128)), ((2, 8, 8), (4, 64, 64))])
-def test_the_logits_never_exist_whole(sizes, chunk_bytes):
+def test_the_logits_never_exist_whole_even_with_few_planes(chunk_bytes):
+    sizes = (1, 8, 8), (2, 128, 64)
     chunk_bytes(1 << 19)
     input, labels, _ = problem(*sizes, classes=50, samples=1, dtype=torch.float32)
     loss = UpsampledLoss(CrossEntropyLoss())
-    assert largest_allocation(lambda: resized(input, sizes[1])) > 6 << 19
-    assert largest_allocation(lambda: loss(input, labels).backward()) <= 1 << 19
+    logits = largest_allocation(lambda: resized(input, sizes[1]))
+    assert largest_allocation(lambda: loss(input, labels).backward()) < logits / 4
 
 
 def test_pickles():

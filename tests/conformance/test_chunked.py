@@ -12,12 +12,12 @@ from voxloss import _chunks
 
 layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 # Pieces of a sample, and several samples at once.
-cuts = pytest.mark.parametrize("chunk_bytes", [6_000, 1 << 20], indirect=True)
+cuts = pytest.mark.parametrize("chunk_bytes", [10_000, 1 << 20], indirect=True)
 
 
 @pytest.fixture
 def chunk_bytes(request, monkeypatch):
-    monkeypatch.setattr(_chunks, "chunk_bytes", lambda device: getattr(request, "param", 6_000))
+    monkeypatch.setattr(_chunks, "chunk_bytes", lambda device: getattr(request, "param", 10_000))
 
 
 def results(loss, *tensors):

@@ -1,0 +1,210 @@
+"""The native ops can be reached from Python, so they must refuse whatever would be unsafe."""
+
+import pytest
+import torch
+from agreement import moved
+
+from voxloss._spec import Activation, InputKind, Ratio, Reduction, Spec, Term
+
+ops = torch.ops.voxloss
+N, C, S = 2, 3, 5
+SPEC = Spec(Term.SOFTMAX, Activation.SOFTMAX)._asdict()
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def doubles(size):
+    return zeros(size, dtype=torch.float64)
+
+
+def longs(*shape):
+    return zeros(*shape, dtype=torch.int64)
+
+
+OPERANDS = {
+    "input": zeros(N, C, S),
+    "target": longs(N, S),
+    "voxel_weight": zeros(N, S),
+    "weight": zeros(C),
+    "pos_weight": None,
+    "window": [],
+    "totals": doubles(3),
+}
+GOOD = {
+    "_forward_into": {
+        **OPERANDS,
+        **SPEC,
+        "denominator": None,
+        "pointwise": zeros(),
+        "overlap": zeros(3, N, C),
+    },
+    "_backward_into": {
+        **OPERANDS,
+        **SPEC,
+        "d_pointwise": zeros(),
+        "d_overlap": zeros(3, N, C),
+        "gradient": zeros(N, C, S),
+    },
+    "_ratio_into": {
+        **Ratio()._asdict(),
+        "overlap": zeros(3, N, C),
+        "pointwise": zeros(),
+        "weight": zeros(C),
+        "loss": zeros(),
+        "slopes": zeros(3, N, C),
+    },
+    "_weigh_into": {
+        **{name: OPERANDS[name] for name in ("target", "voxel_weight", "weight", "totals")},
+        "ignore_index": None,
+    },
+    "_count_into": {
+        **{name: OPERANDS[name] for name in ("input", "target", "voxel_weight")},
+        "kind": InputKind.LOGITS,
+        "sigmoid": False,
+        "dense": False,
+        "ignore_index": None,
+        "confusion": longs(C, C),
+        "per_sample": longs(3, N, C),
+        "totals": doubles(2),
+    },
+    "_predict_into": {"input": zeros(N, C, S), "labels": zeros(N, S, dtype=torch.uint8)},
+}
+
+BAD_IN_BOTH_PASSES = [
+    {"input": longs(N, C, S)},
+    {"input": zeros(N, C, 2 * S)[..., ::2]},
+    {"input": zeros(N, C, S, dtype=torch.complex64)},
+    {"target": longs(N, S - 1)},
+    {"target": longs(N + 1, S)},
+    {"target": longs(N, C, S)},
+    {"target": longs(S)},
+    {"target": longs(N, C - 1, S), "dense": True},
+    {"voxel_weight": zeros(N, S - 1)},
+    {"voxel_weight": zeros(N, C, S)},
+    {"weight": zeros(C - 1)},
+    {"weight": zeros(0)},
+    {"weight": zeros(C, S)},
+    {"term": Term.SIGMOID, "weight": None, "pos_weight": zeros(C)},
+    {"totals": doubles(2)},
+    {"totals": zeros(3)},
+    {"totals": doubles(1).expand(3)},
+    {"term": 5},
+    {"activation": -1},
+    {"moments": 3},
+    {"reduction": 8},
+    {"term": Term.OFF},
+    {"activation": Activation.OFF},
+    {"term": Term.PROBABILITY, "weight": None},
+    {"activation": Activation.SIGMOID, "first_class": C},
+    {"activation": Activation.SIGMOID, "first_class": -1},
+    {"first_class": 1},
+    {"window": [0]},
+    {"window": [1, 0, N, C, S]},
+    {"window": [0, 1, N, C, S]},
+    {"window": [-1, 0, N, C, S]},
+    {"window": [0, -1, N, C, S]},
+    {"window": [0, 0, N, C + 1, S]},
+    {"window": [0, 1, N, C, S + 1]},
+    {"window": [0, 2**63 - 1, N, C, S]},
+    {"window": [0, 0, N, C, 2**40, 2**40]},
+]
+BAD = {
+    "_forward_into": [
+        *BAD_IN_BOTH_PASSES,
+        {"pointwise": None},
+        {"pointwise": zeros(0)},
+        {"pointwise": zeros(dtype=torch.float16)},
+        {"input": zeros(N, C, S, dtype=torch.float64)},
+        {"overlap": zeros(3, N, C - 1)},
+        {"overlap": zeros(1).expand(3, N, C)},
+        {"reduction": Reduction.NONE},
+        {"reduction": Reduction.NONE, "pointwise": zeros(N, 1)},
+        {"reduction": Reduction.NONE, "pointwise": zeros(N, 1).expand(N, S)},
+        {"reduction": Reduction.GIVEN},
+        {"reduction": Reduction.GIVEN, "denominator": zeros(0)},
+    ],
+    "_backward_into": [
+        *BAD_IN_BOTH_PASSES,
+        {"d_pointwise": zeros(0)},
+        {"d_pointwise": zeros(dtype=torch.float16)},
+        {"d_overlap": zeros(3, N, 1)},
+        {"reduction": Reduction.NONE, "d_pointwise": zeros(N, S - 1)},
+        {"gradient": zeros(N, C, S - 1)},
+        {"gradient": zeros(1, C, S)},
+        {"gradient": zeros(N, C, 1).expand(N, C, S)},
+        {"gradient": zeros(N, S, C).transpose(1, 2)},
+        {"gradient": zeros(N, C, S, dtype=torch.float16)},
+    ],
+    "_ratio_into": [
+        {"overlap": zeros(2, N, C)},
+        {"overlap": zeros(3, N)},
+        {"overlap": zeros(3, N, C, dtype=torch.float16)},
+        {"pointwise": zeros(0)},
+        {"weight": zeros(C - 1)},
+        {"loss": zeros(0)},
+        {"slopes": zeros(3, N, C - 1)},
+        {"first_class": -1},
+        {"first_class": C + 1},
+    ],
+    "_weigh_into": [
+        {"target": longs()},
+        {"voxel_weight": zeros(N, S - 1)},
+        {"weight": zeros(C, C)},
+        {"totals": doubles(2)},
+    ],
+    "_count_into": [
+        {"kind": 3},
+        {"dense": True},
+        {"target": longs(N, S - 1)},
+        {"confusion": longs(C - 1, C - 1)},
+        {"confusion": longs(C, C - 1)},
+        {"confusion": zeros(C, C)},
+        {"sigmoid": True},
+        {"per_sample": longs(3, N - 1, C)},
+        {"totals": doubles(1)},
+        {"kind": InputKind.LABELS, "input": longs(N, S - 1)},
+    ],
+    "_predict_into": [
+        {"input": zeros(N, 0, S)},
+        {"input": zeros(N, 300, S)},
+        {"labels": zeros(N, S - 1, dtype=torch.uint8)},
+        {"labels": zeros(N, 1, dtype=torch.uint8).expand(N, S)},
+    ],
+}
+
+
+def call(name, device, **changes):
+    getattr(ops, name)(**{key: moved(x, device) for key, x in {**GOOD[name], **changes}.items()})
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_unsafe_arguments_are_refused(each_device, name):
+    call(name, each_device)
+    for changes in BAD[name]:
+        with pytest.raises(ValueError, match=r"^voxloss: "):
+            call(name, each_device, **changes)
+            pytest.fail(f"accepted {changes}")
+
+
+def test_every_native_op_is_covered():
+    defined = [
+        op.split("::")[1] for op in torch._C._dispatch_get_all_op_names() if "voxloss::" in op
+    ]
+    assert {name for name in defined if name.endswith("_into")} == set(GOOD)
+
+
+def test_a_tensor_that_is_not_aligned_to_its_elements_is_refused():
+    labels = torch.frombuffer(bytearray(8 * N * S + 1), dtype=torch.int64, offset=1).view(N, S)
+    with pytest.raises(ValueError, match="not aligned"):
+        ops._forward_into(**{**GOOD["_forward_into"], "target": labels})
+
+
+@pytest.mark.parametrize("name", ["input", "target", "voxel_weight", "weight", "overlap"])
+def test_a_tensor_whose_storage_was_freed_is_refused(name):
+    # Sharded training frees storage like this.
+    freed = GOOD["_forward_into"][name].clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError)):
+        ops._forward_into(**{**GOOD["_forward_into"], name: freed})

@@ -35,7 +35,7 @@ def permits(input: Tensor) -> bool:
             f"inplace_backward cannot write over input, whose elements share memory (shape "
             f"{tuple(input.shape)}, strides {input.stride()}). Clone it, or leave the flag off."
         )
-    return True
+    return not input.is_neg()  # Its memory holds the negatives of its values.
 
 
 def shares_storage(input: Tensor, others: Iterable[Tensor | None]) -> bool:

@@ -1,0 +1,101 @@
+"""torch.export, tensors without data, and torch's own checks of each op."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from scenarios import CROSS_ENTROPY, SCENARIOS, assert_same_step, each_scenario
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+import voxloss
+
+
+@pytest.mark.parametrize(("name", "strict"), [("cross_entropy", True), ("compound", False)])
+def test_an_exported_loss_keeps_its_gradient_at_any_size(name, strict):
+    scenario, auto = SCENARIOS[name], torch.export.Dim.AUTO
+    sizes = ({0: auto, 2: auto}, {0: auto, 1: auto}, {0: auto, 1: auto})
+    program = torch.export.export(
+        scenario.build(), tuple(scenario.tensors()), dynamic_shapes=sizes, strict=strict
+    )
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert_same_step(loaded, scenario.in_torch, *scenario.tensors((4, 7, 5)))
+
+
+def test_an_exported_denominator_may_be_a_size():
+    class PerSample(torch.nn.Module):
+        def forward(self, input, labels):
+            return voxloss.cross_entropy(input, labels, denominator=input.shape[0])
+
+    batch = {0: torch.export.Dim("batch")}
+    tensors = tuple(CROSS_ENTROPY.tensors()[:2])
+    program = torch.export.export(PerSample(), tensors, dynamic_shapes=(batch, batch))
+    tensors = CROSS_ENTROPY.tensors((7, 4, 5))[:2]
+    expected = F.cross_entropy(*tensors, reduction="sum") / 7
+    torch.testing.assert_close(program.module()(*tensors), expected)
+
+
+@each_scenario
+@pytest.mark.parametrize("fake", [False, True], ids=["meta", "fake"])
+def test_tensors_without_data(scenario, fake):
+    with FakeTensorMode(allow_non_fake_inputs=True) if fake else torch.device("meta"):
+        device = torch.get_default_device()
+        input, *rest = scenario.tensors(device=device)
+        input = input.half().contiguous(memory_format=torch.channels_last).requires_grad_()
+        criterion = scenario.build(inplace_backward=True)
+        loss = (criterion if fake else criterion.to(device))(input * 2, *rest)
+        loss.backward()
+    assert (loss.shape, loss.dtype, loss.device) == ((), torch.float32, device)
+    assert (input.grad.shape, input.grad.dtype) == (input.shape, torch.float16)
+
+
+def use_every_op():
+    input, labels, v = CROSS_ENTROPY.tensors()
+    input = input.contiguous(memory_format=torch.channels_last).requires_grad_()
+    criterion = voxloss.SegmentationLoss()
+    head = voxloss.FusedHead(torch.nn.Conv2d(3, 3, 1), criterion)
+    for loss in (criterion, head, voxloss.reference.cross_entropy):
+        loss(input, labels, voxel_weight=v).backward()
+    head.predict(input)
+    voxloss.total_weight(labels, voxel_weight=v)
+    voxloss.SegmentationMeter(3).update(input, labels, v)
+    voxloss.weights.boost(input.detach(), labels, v)
+
+
+def recorded_calls(monkeypatch):
+    """The first call of each op, in eager mode and on the path that a compiler takes."""
+    calls, call = {}, torch._ops.OpOverload.__call__
+
+    def record(op, *args):
+        if op not in calls:
+            # Only the ops that autograd looks inside are differentiable.
+            composite = op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+            calls[op] = tree_map_only(
+                torch.Tensor,
+                lambda x: x.detach().requires_grad_(composite and x.requires_grad),
+                args,
+            )
+        return call(op, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            torch._ops.OpOverload,
+            "__call__",
+            lambda op, *a, **k: record(op, *a) if op.namespace == "voxloss" else call(op, *a, **k),
+        )
+        use_every_op()
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        use_every_op()
+    return calls
+
+
+@pytest.mark.slow
+def test_opcheck_on_every_op(monkeypatch):
+    calls = recorded_calls(monkeypatch)
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if "voxloss::" in name}
+    assert {op.name() for op in calls} == defined
+    for op, args in calls.items():
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

@@ -14,21 +14,21 @@ from torch import Tensor
 from ._torch_state import under_func_transform
 
 
-_thread = threading.local()
+class _Thread(threading.local):
+    reference_only = False
+
+
+_thread = _Thread()  # Never read it in traced code: Dynamo's guards get it wrong.
 
 
 @contextlib.contextmanager
 def reference_only() -> Iterator[None]:
     """Sends every eager call that this thread makes in the block to the reference."""
-    before, _thread.reference_only = is_reference_only(), True
+    before, _thread.reference_only = _thread.reference_only, True
     try:
         yield
     finally:
         _thread.reference_only = before
-
-
-def is_reference_only() -> bool:
-    return getattr(_thread, "reference_only", False)
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def _warn_of_device(device_type: str) -> None:
 
 def uses_reference(tensor: Tensor) -> bool:
     """Whether work on `tensor` goes to plain torch. Under Dynamo, call this inside an op."""
-    if is_reference_only():
+    if _thread.reference_only:
         return True
     backend = os.environ.get("VOXLOSS_BACKEND")
     if backend:

@@ -62,17 +62,13 @@ def run_in_float64(function, *args, **kwargs):
 
 def assert_agrees(got, exact, scale=0.0, note=""):
     """`scale` is the size of the terms, for results that may have cancelled to less."""
-    finite = exact[exact.isfinite()].abs()
-    largest = max(finite.max().item() if finite.numel() else 0.0, scale)
-    stored = torch.finfo(got.dtype)
-    torch.testing.assert_close(
-        got.double(),
-        exact,
-        rtol=stored.eps / 2,
-        atol=ULPS * torch.finfo(real_dtype(got.dtype)).eps * largest + stored.tiny * stored.eps,
-        equal_nan=True,
-        msg=lambda message: f"{message}\n{note}",
-    )
+    largest = max(exact.nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0, scale)
+    stored, computed = torch.finfo(got.dtype), torch.finfo(real_dtype(got.dtype))
+    atol = ULPS * computed.eps * largest + stored.tiny * stored.eps
+    bounds = {"rtol": stored.eps / 2, "atol": atol, "equal_nan": True}
+    # assert_close explains a mismatch, but costs more than the kernels do.
+    if got.shape != exact.shape or not torch.allclose(got.double(), exact, **bounds):
+        torch.testing.assert_close(got.double(), exact, **bounds, msg=lambda m: f"{m}\n{note}")
 
 
 def assert_results_agree(got, exact, dtype, note=""):
@@ -97,9 +93,10 @@ def assert_like_reference(backend, name, input, *args, **kwargs):
 
 
 def assert_like_torch(backend, name, input, *args, **kwargs):
-    """Holds both the kernels and the reference to torch's result."""
+    """Holds the kernels to torch's result, and on one back end of each device the reference."""
     exact = run_in_float64(getattr(F, name), input, *args, **kwargs)
-    for source in (voxloss, voxloss.reference):
+    with_reference = backend.name in ("baseline", "cuda")
+    for source in (voxloss, voxloss.reference) if with_reference else (voxloss,):
         got = run(getattr(source, name), backend.device, input, *args, **kwargs)
         note = f"{source.__name__} {_describe((input, *args), kwargs)}"
         assert_results_agree(got, exact, input.dtype, note)

@@ -47,7 +47,6 @@ def test_every_option_of_torch(backend, shape):
 
 
 ODD_CALLS = {
-    "a label in a list of one": lambda: (torch.randn(3), torch.tensor([2]), {}),
     "one class": lambda: (torch.randn(2, 1, 3), torch.zeros(2, 3, dtype=torch.long), {}),
     "one soft class": lambda: (torch.randn(2, 1, 3), torch.rand(2, 1, 3), {"reduction": "none"}),
     "soft targets of any size and sign": lambda: (torch.randn(2, 3, 4), torch.randn(2, 3, 4), {}),
@@ -182,9 +181,11 @@ def test_every_denominator(backend):
 
 def test_an_input_without_a_batch_axis_is_a_batch_of_one(backend):
     input, label = torch.randn(4), torch.tensor(2)
-    for v in (torch.tensor(3.0), torch.tensor([3.0])):
-        options = {"voxel_weight": v, "denominator": "batch"}
-        loss, _ = assert_like_reference(backend, "cross_entropy", input, label, **options)
+    for shape in ((), (1,)):
+        options = {"voxel_weight": torch.full(shape, 3.0), "denominator": "batch"}
+        loss, _ = assert_like_reference(
+            backend, "cross_entropy", input, label.view(shape), **options
+        )
         torch.testing.assert_close(loss, 3 * F.cross_entropy(input, label))
 
 

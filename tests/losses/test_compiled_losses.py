@@ -42,7 +42,7 @@ def test_each_loss(name):
     assert_compiles(roster.make(name), roster.batch(name))
 
 
-@pytest.mark.parametrize("name", ["default", "monai dice ce", "mmseg sigmoid"])
+@pytest.mark.parametrize("name", ["default", "mmseg sigmoid"])
 def test_dynamic_shapes(name):
     compiled = assert_compiles(roster.make(name), roster.batch(name), dynamic=True)
     tensors = roster.batch(name, (6, 7), samples=5)

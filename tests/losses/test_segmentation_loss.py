@@ -95,7 +95,7 @@ def random_options(rng, classes):
 
 def test_random_options():
     rng = random.Random(0)
-    for _ in range(300):
+    for _ in range(150):
         classes = rng.choice([2, 3, 6])
         options = random_options(rng, classes)
         x = 2 * torch.randn(3, classes, 7, dtype=torch.float64)

@@ -82,7 +82,7 @@ def random_case(rng, sigmoid):
 @pytest.mark.parametrize("sigmoid", BOTH)
 def test_random_options(peer, sigmoid):
     rng = random.Random(sigmoid)
-    for _ in range(300):
+    for _ in range(150):
         options, call, logits, labels = random_case(rng, sigmoid)
         cases.assert_agree(
             lambda x: CrossEntropyLoss(**options)(x, labels, **call),

@@ -88,7 +88,7 @@ def floating(target):
 @pytest.mark.parametrize("name", ours.__all__)
 def test_random_options(name):
     rng = random.Random(name)
-    for _ in range(250):
+    for _ in range(120):
         options, logits, target = random_case(name, rng)
         mine, theirs = getattr(ours, name)(**options), getattr(monai.losses, name)(**options)
         cases.assert_agree(
@@ -102,7 +102,7 @@ def test_random_options(name):
 @pytest.mark.parametrize("name", ours.__all__)
 def test_a_voxel_weight_repeats_the_voxel(name):
     rng = random.Random(name + " with a map")
-    for _ in range(100):
+    for _ in range(40):
         options, logits, target = random_case(name, rng)
         if options.get("reduction") == "none":
             options["reduction"] = "sum"

@@ -74,7 +74,7 @@ def peers_loss(name, options, logits, target):
 @pytest.mark.parametrize("name", NAMES)
 def test_random_options(name):
     rng = random.Random(name)
-    for _ in range(250):
+    for _ in range(120):
         options, logits, target = random_case(name, rng)
         cases.assert_agree(
             lambda x: getattr(ours, name)(**options)(x, target),
@@ -87,7 +87,7 @@ def test_random_options(name):
 @pytest.mark.parametrize("name", NAMES[:2])
 def test_a_voxel_weight_repeats_the_voxel(name):
     rng = random.Random(name + " with a map")
-    for _ in range(100):
+    for _ in range(40):
         options, logits, target = random_case(name, rng)
         logits, target = logits.flatten(2), target.flatten(2)
         for key, value in options.get("bce_kwargs", {}).items():

@@ -14,8 +14,7 @@ from torch import Tensor
 from . import _counting_reference as _reference
 from . import _kernels
 from ._library import opaque_op
-from ._routing import is_reference_only, uses_reference
-from ._spec import InputKind
+from ._routing import uses_reference
 
 _Function = Callable[..., Any]
 
@@ -28,36 +27,15 @@ def _routed(schema: str, kernel: _Function, reference: _Function) -> _Function:
 
     def call(*arguments: Any) -> Any:
         detached = [value.detach() if isinstance(value, Tensor) else value for value in arguments]
-        if not torch.compiler.is_compiling():
-            return run(*detached)
-        # The op would run after a reference_only block has ended.
-        return (reference if is_reference_only() else op)(*detached)
+        return (op if torch.compiler.is_compiling() else run)(*detached)
 
     return call
-
-
-def _count_at_any_rank(
-    input: Tensor,
-    target: Tensor,
-    voxel_weight: Tensor | None,
-    classes: int,
-    kind: int,
-    sigmoid: bool,
-    dense: bool,
-    ignore_index: int | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    labels = kind == InputKind.LABELS
-    shape = input.unsqueeze(1).shape if labels and not sigmoid else input.shape
-    if len(shape) - 2 > _kernels._MAX_AXES:
-        input = input.contiguous() if labels else input
-        target, voxel_weight = (_kernels._with_few_axes(t, shape) for t in (target, voxel_weight))
-    return _kernels.count(input, target, voxel_weight, classes, kind, sigmoid, dense, ignore_index)
 
 
 _count = _routed(
     "_count(Tensor input, Tensor target, Tensor? voxel_weight, SymInt classes, int kind, "
     "bool sigmoid, bool dense, int? ignore_index) -> (Tensor, Tensor, Tensor)",
-    _count_at_any_rank,
+    _kernels.count,
     _reference.count,
 )
 _predict = _routed("_predict(Tensor input) -> Tensor", _kernels.predict, _reference.predict)

@@ -11,7 +11,7 @@ from .. import _arguments as check
 from .. import _counting
 from .._counting_reference import float64_sum
 from .._kernels import MASS_TOTAL
-from .._screening import comparable, with_class_axis
+from .._screening import comparable, is_ignored, with_class_axis
 from .._spec import real_dtype
 
 
@@ -60,9 +60,9 @@ def boost(
     as_target = v if target.dim() == rank else v.squeeze(1)
     mass = _counting.weigh(target, as_target, v.new_ones(classes), ignore_index)[MASS_TOTAL]
 
-    labels, v = comparable(with_class_axis(target, rank).squeeze(1)), v.squeeze(1)
-    agrees = _counting.predict(input) == labels
-    counted = torch.ones_like(agrees) if ignore_index is None else labels != ignore_index
+    labels, v = with_class_axis(target, rank).squeeze(1), v.squeeze(1)
+    agrees = _counting.predict(input) == comparable(labels)
+    counted = ~is_ignored(labels, ignore_index)
     right, wrong = (float64_sum(torch.where(counted & mask, v, 0)) for mask in (agrees, ~agrees))
     total = torch.where(mass.isnan(), math.nan, right + wrong)
     odds = (classes - 1) * right / wrong

@@ -1,0 +1,83 @@
+"""Each example at its small size, held to what it is meant to show."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(script, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(pattern, output):
+    """Each number that stands where the pattern has `#`."""
+    found = re.findall(pattern.replace("#", r"(\d[\d,]*\.?\d*(?:e[-+]\d+)?)"), output)
+    assert found, f"{pattern} is not in:\n{output}"
+    return [float(text.replace(",", "")) for text in found]
+
+
+def test_pose_bce(run):
+    output = run("pose_bce.py")
+    ours, theirs = figures("voxloss.*loss #", output), figures("torch.*loss #", output)
+    assert ours == pytest.approx(theirs, abs=2e-5)
+    (gradient,) = figures("gradient: #", output)
+    peaks = figures("voxloss.*peak #", output)
+    assert peaks == pytest.approx([gradient] * 2, abs=2.2)  # Pages may be of 2 MiB.
+
+
+def test_boosting(run):
+    output = run("boosting.py")
+    alphas = figures("alpha #", output)
+    assert len(alphas) == 5 and min(alphas) > 0
+    assert figures("accuracy #", output)[-1] > 0.9
+    assert "survived: target holds 12 at position (2, 30, 40)" in output
+    assert "finite differences give" in output
+    ours, theirs = figures("loss #", output)
+    assert ours == pytest.approx(theirs, abs=2e-5)
+
+
+def test_validate_dataset(run):
+    output = run("validate_dataset.py")
+    few, many = figures("metered.*peak #", output)
+    assert many < few + 5
+    assert figures("collected.*peak #", output)[1] > many + 30
+    assert figures("# pixels", output) == [30 * 71 * 120, 300 * 71 * 120]
+
+
+def test_hdf5_table(run, tmp_path):
+    output = run("hdf5_table.py", "--directory", str(tmp_path))
+    assert figures("accuracy #", output)[0] > 0.85
+    assert figures("peak #", output)[0] < 1000
+    assert not list(tmp_path.iterdir())
+
+
+def test_micro_batches(run):
+    output = run("micro_batches.py")
+    exact, usual = figures("off by #", output)
+    assert exact < 1e-4 and usual > 0.1
+    micro, _, whole = figures("peak #", output)
+    assert micro < whole / 2
+
+
+def test_demo(run, tmp_path):
+    output = run("demo.py", "--steps", "5")
+    assert 0.6 < figures(r"\nthresholds +\S+ +#", output)[0] < 0.9  # The task is not trivial.
+    assert len(figures(r"U-Net +\S+ +\S+ +#", output)) == 1
+    theirs, ours = figures(r"\n(?:torch|voxloss) +#", output)
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")

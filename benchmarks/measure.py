@@ -21,14 +21,15 @@ def _wall_clock(run: Run) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def _event_clock(device: torch.device) -> Callable[[Run], float]:
+def _event_clock(device: torch.device, eager: bool) -> Callable[[Run], float]:
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     other = torch.zeros(cache_bytes, device=device)  # Four times the cache.
 
     def clock(run: Run) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda.synchronize(device)
         other.sum()  # Reading it pushes the case's tensors out of L2, and leaves nothing to write.
+        if eager:  # Or that read would hide the time that Python takes.
+            torch.cuda.synchronize(device)
         start.record()
         run()
         end.record()
@@ -59,7 +60,7 @@ def milliseconds(
         for name, contender in case.contenders.items()
         if contender.prepare is None and (contender.capturable or not replay)
     }
-    clock = _event_clock(device) if device.type == "cuda" else _wall_clock
+    clock = _event_clock(device, not replay) if device.type == "cuda" else _wall_clock
 
     def repeat(run: Run) -> None:
         for _ in range(case.calls_per_round):

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/terms.h"
+#include "cuda/decode.h"
 #include "cuda/fast_math.h"
 #include "cuda/stage.h"
 

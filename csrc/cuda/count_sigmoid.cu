@@ -31,9 +31,13 @@ struct CountSigmoid {
       for (int64_t start = split.first_voxel(); start < problem.voxels; start += split.stride()) {
         const Lanes lanes(start, thread_index(), problem.voxels);
         const auto raw = lanes.fetch(input, row_offset(input, plane.sample, plane.cls));
-        Real x[kCount], t[kCount], weights[kCount];
+        const auto raw_target = plane.fetch_target(lanes);
+        Real x[kCount], weights[kCount];
         bool ignored[kCount];
-        plane.read(lanes, plane.fetch_target(lanes), t, weights, ignored);
+        plane.map.read(lanes, weights);
+        const auto targets = plane.decode(lanes, raw_target);
+        const auto& t = targets.t;
+        plane.weigh(lanes, targets, weights, ignored);
         decode_values<Lanes>(input.dtype, raw, x);
         Real tile_loss = 0, tile_mass = 0;
         VOX_UNROLL

@@ -9,17 +9,20 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// The forms in everyday use get kernels of their own, with the other formulas compiled away.
+// The forms in everyday use get kernels of their own, with all else compiled away. They take a
+// dense target, any map, and weights by class.
 template <Term kTerm, Activation kActivation = Activation::kOff>
 struct FixedForm {
   static constexpr bool kGeneral = false;
+  static constexpr Generality kWeights = Generality::kUniform;
 
   static bool matches(const Problem& problem) {
     for (const Operand* factor : {&problem.weight, &problem.pos_weight, &problem.upstream}) {
-      if (!is_plain(*factor, problem)) return false;
+      if (!is_within(kWeights, *factor, problem)) return false;
     }
-    return problem.dense && problem.first_class == 0 && problem.form.term == kTerm &&
-           problem.form.activation == kActivation && problem.form.moments == Moments::kLinear;
+    return problem.dense && problem.mass == Mass::kMultiplicity && problem.first_class == 0 &&
+           problem.form.term == kTerm && problem.form.activation == kActivation &&
+           problem.form.moments == Moments::kLinear;
   }
   VOX_DEVICE static Form of(const Problem&, int64_t) {
     return {kTerm, kActivation, Moments::kLinear};
@@ -28,6 +31,7 @@ struct FixedForm {
 
 struct AnyForm {
   static constexpr bool kGeneral = true;
+  static constexpr Generality kWeights = Generality::kAny;
 
   VOX_DEVICE static Form of(const Problem& problem, int64_t cls) {
     return form_of_class(problem, cls);
@@ -36,14 +40,14 @@ struct AnyForm {
 
 // One plane's operands, tile after tile. A thread holds few bytes, so to keep the memory busy it
 // fetches the next tile's input and target before it computes on this one's.
-template <class T, class Lanes, bool kGeneral>
+template <class T, class Lanes, class Forms>
 struct ElementReader {
   using Real = RealFor<T>;
   static constexpr int kCount = Lanes::kCount;
 
   const Problem& problem;
-  Plane<Real, Lanes, kGeneral> plane;
-  Factor<Real, Lanes, kGeneral> weight, pos_weight;
+  Plane<Real, Lanes, Forms::kGeneral> plane;
+  Factor<Real, Lanes, Forms::kWeights> weight, pos_weight;
 
   int64_t stride;
   Raw<kCount> raw_input, raw_target;
@@ -73,15 +77,18 @@ struct ElementReader {
 
   VOX_DEVICE void read(int64_t start, Element<Real> (&elements)[kCount], bool (&ignored)[kCount]) {
     const Lanes lanes(start, thread_index(), problem.voxels);
-    Real x[kCount], t[kCount], v[kCount], weights[kCount], pos_weights[kCount];
-    plane.read(lanes, raw_target, t, v, ignored);
+    Real x[kCount], v[kCount], weights[kCount], pos_weights[kCount];
+    decode_input<T, Lanes>(problem.input.dtype, raw_input, x);
+    const auto targets = plane.decode(lanes, raw_target);
+    // Before the map's switch, past which the compiler cannot delay these loads.
+    fetch(start + stride);
+    plane.map.read(lanes, v);
+    plane.weigh(lanes, targets, v, ignored);
     weight.read(lanes, weights);
     pos_weight.read(lanes, pos_weights);
-    decode_input<T, Lanes>(problem.input.dtype, raw_input, x);
-    fetch(start + stride);
     VOX_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      elements[i] = {x[i], t[i], v[i], weights[i], pos_weights[i], 0, 0};
+      elements[i] = {x[i], targets.t[i], v[i], weights[i], pos_weights[i], 0, 0};
     }
   }
 };
@@ -102,7 +109,7 @@ struct ElementwiseForward {
     const Split& split = partials.split;
     RunningSum<Real> loss, mass;
     for (int64_t row = split.first_row(); row < split.rows; row += split.blocks) {
-      ElementReader<T, Lanes, Forms::kGeneral> reader(problem, split, row);
+      ElementReader<T, Lanes, Forms> reader(problem, split, row);
       const Form form = Forms::of(problem, reader.plane.cls);
       RunningSum<Real> overlap[kOverlapSums];
       VOX_NO_UNROLL
@@ -119,8 +126,8 @@ struct ElementwiseForward {
     partials.record_totals(block_sum, loss, mass);
   }
 
-  VOX_DEVICE void add_tile(ElementReader<T, Lanes, Forms::kGeneral>& reader, Form form,
-                           int64_t start, RunningSum<Real>& loss, RunningSum<Real>& mass,
+  VOX_DEVICE void add_tile(ElementReader<T, Lanes, Forms>& reader, Form form, int64_t start,
+                           RunningSum<Real>& loss, RunningSum<Real>& mass,
                            RunningSum<Real> (&overlap)[kOverlapSums]) const {
     const Lanes lanes(start, thread_index(), problem.voxels);
     if (!lanes.has(0)) return;
@@ -137,7 +144,8 @@ struct ElementwiseForward {
       const auto sigmoid = Sigmoid<Real>::of(el.x);
       losses[i] = element_loss(form, numbers, el, sigmoid);
       tile_loss += losses[i];
-      tile_mass += mass_of(problem.mass, el.v, el.weight, ignored[i]);
+      tile_mass += mass_of(Forms::kGeneral ? problem.mass : Mass::kMultiplicity, el.v, el.weight,
+                           ignored[i]);
       if (!form.overlaps()) continue;
       const Overlap<Real> part = element_overlap(form, el, sigmoid);
       tile_overlap.intersection += part.intersection;
@@ -172,8 +180,8 @@ struct ElementwiseBackward {
   VOX_DEVICE void run() const {
     const auto shared = SharedUpstream<Real>::of(upstream, problem.form);
     for (int64_t row = split.first_row(); row < split.rows; row += split.blocks) {
-      ElementReader<T, Lanes, Forms::kGeneral> reader(problem, split, row);
-      const Factor<Real, Lanes, Forms::kGeneral> unreduced(problem.upstream, reader.plane.sample,
+      ElementReader<T, Lanes, Forms> reader(problem, split, row);
+      const Factor<Real, Lanes, Forms::kWeights> unreduced(problem.upstream, reader.plane.sample,
                                                            reader.plane.cls);
       const Form form = Forms::of(problem, reader.plane.cls);
       const auto* slopes = static_cast<const Real*>(upstream.sums);
@@ -206,13 +214,14 @@ struct ElementwiseBackward {
 };
 
 // Calls launch(Tag<Kernel<T, Lanes, Forms>>{}) for the kernel that suits the problem, if any does.
-template <template <class, class, class> class Kernel, class Launch>
+// With a fixed form, a thread takes one pack of the input, or kLeastCount elements if that is more.
+template <template <class, class, class> class Kernel, int kLeastCount, class Launch>
 bool with_elementwise_kernel(const Problem& problem, Launch launch) {
   if (problem.form.uses_softmax() || !problem.input.planar()) return false;
   visit_floating(problem.input.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     if constexpr (!std::is_same_v<T, double>) {
-      using Lanes = Packed<kPackBytes / sizeof(T)>;
+      using Lanes = Packed<greatest<int>(kPackBytes / sizeof(T), kLeastCount)>;
       using Logits = FixedForm<Term::kSigmoid>;
       using Probabilities = FixedForm<Term::kProbability>;
       using Compound = FixedForm<Term::kSigmoid, Activation::kSigmoid>;
@@ -221,6 +230,7 @@ bool with_elementwise_kernel(const Problem& problem, Launch launch) {
         if (Probabilities::matches(problem)) return launch(Tag<Kernel<T, Lanes, Probabilities>>{});
         if (Compound::matches(problem)) return launch(Tag<Kernel<T, Lanes, Compound>>{});
       }
+      if (packable(problem, 4)) return launch(Tag<Kernel<AnyFloat, Packed<4>, AnyForm>>{});
       launch(Tag<Kernel<AnyFloat, Loose<4>, AnyForm>>{});
     } else {
       launch(Tag<Kernel<double, Loose<4>, AnyForm>>{});
@@ -234,7 +244,8 @@ bool with_elementwise_kernel(const Problem& problem, Launch launch) {
 std::optional<Partials> try_elementwise_forward(const Problem& problem, void* sums,
                                                 Runtime& runtime) {
   std::optional<Partials> partials;
-  with_elementwise_kernel<ElementwiseForward>(problem, [&](auto tag) {
+  // Forward has the most arithmetic per byte, so it spreads a tile's fixed cost over more elements.
+  with_elementwise_kernel<ElementwiseForward, 8>(problem, [&](auto tag) {
     using Kernel = typename decltype(tag)::Type;
     partials = Partials::of(problem.samples * problem.classes, problem.voxels,
                             kThreads * Kernel::kCount, problem.form.overlaps(), sums, runtime);
@@ -247,7 +258,7 @@ std::optional<Partials> try_elementwise_forward(const Problem& problem, void* su
 }
 
 bool try_elementwise_backward(const Problem& problem, const Upstream& upstream, Runtime& runtime) {
-  return with_elementwise_kernel<ElementwiseBackward>(problem, [&](auto tag) {
+  return with_elementwise_kernel<ElementwiseBackward, 4>(problem, [&](auto tag) {
     using Kernel = typename decltype(tag)::Type;
     const Split split =
         Split::of(problem.samples * problem.classes, problem.voxels, kThreads * Kernel::kCount);

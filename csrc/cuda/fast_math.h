@@ -26,7 +26,7 @@ struct Math<float> {
     return a * ::fmaf(::fmaf(-b, guess, 1), guess, guess);
   }
 
-  // Rounding the product costs up to |x| ulps of the result, which is under one ulp of exp(0).
+  // Rounding the product costs about |x| ulps of the result, which is under one ulp of exp(0).
   static VOX_INLINE float exp(float x) { return cuda::approximate_exp2(x * kLog2E); }
 
   static VOX_INLINE float log(float x) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/element.h"
-#include "cuda/lanes.h"
+#include "cuda/decode.h"
 #include "cuda/launchers.h"
 
 namespace voxloss::cuda {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/element.h"
+#include "cuda/decode.h"
 #include "cuda/fast_math.h"
-#include "cuda/lanes.h"
 
 namespace voxloss::cuda {
 
@@ -26,31 +26,44 @@ struct Plane {
     return lanes.fetch(problem.target, row_offset(problem.target, sample, cls));
   }
 
-  // Each element's target and checked weight. Missing elements come out as ignored.
-  VOX_DEVICE void read(const Lanes& lanes, const Raw<kCount>& raw_target, Real (&t)[kCount],
-                       Real (&v)[kCount], bool (&ignored)[kCount]) const {
-    const Operand& target = problem.target;
+  struct Targets {
+    Real t[kCount];
+    int32_t codes[kCount];  // Unless dense.
+  };
 
-    map.read(lanes, v);
-    if (!kAnyTarget || problem.dense) {
+  VOX_DEVICE Targets decode(const Lanes& lanes, const Raw<kCount>& raw) const {
+    Targets targets{};
+    if (dense()) {
+      decode_values<Lanes>(problem.target.dtype, raw, targets.t);
+    } else {
+      decode_labels(lanes, problem.target.dtype, raw, problem.rule, targets.codes);
+      VOX_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        targets.t[i] = targets.codes[i] == static_cast<int32_t>(cls) ? 1 : 0;
+    }
+    return targets;
+  }
+
+  // Turns the map's values into checked weights. Missing elements come out as ignored.
+  VOX_DEVICE void weigh(const Lanes& lanes, const Targets& targets, Real (&v)[kCount],
+                        bool (&ignored)[kCount]) const {
+    if (dense()) {
       const auto rule = DenseRule<Real>::of(problem);
-      decode_values<Lanes>(target.dtype, raw_target, t);
       VOX_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        v[i] = lanes.has(i) ? dense_weight(v[i], t[i], rule) : 0;
-        ignored[i] = !lanes.has(i) | (t[i] == rule.ignored);
+        v[i] = lanes.has(i) ? dense_weight(v[i], targets.t[i], rule) : 0;
+        ignored[i] = !lanes.has(i) | (targets.t[i] == rule.ignored);
       }
     } else {
-      int32_t codes[kCount];
-      decode_labels(lanes, target.dtype, raw_target, problem.rule, codes);
       VOX_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        t[i] = codes[i] == static_cast<int32_t>(cls) ? 1 : 0;
-        v[i] = labelled_weight(v[i], codes[i]);
-        ignored[i] = codes[i] == kIgnoredLabel;
+        v[i] = labelled_weight(v[i], targets.codes[i]);
+        ignored[i] = targets.codes[i] == kIgnoredLabel;
       }
     }
   }
+
+  VOX_DEVICE bool dense() const { return !kAnyTarget || problem.dense; }
 };
 
 }  // namespace voxloss::cuda

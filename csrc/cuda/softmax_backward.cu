@@ -30,7 +30,7 @@ struct SoftmaxBackward {
     for (int64_t sample = split.first_row(); sample < split.rows; sample += split.blocks) {
       load_slopes(sample);
       const Factor<Real, Lanes> map(problem.voxel_weight, sample);
-      const Factor<Real, Lanes, false> unreduced(problem.upstream, sample);
+      const Factor<Real, Lanes, Generality::kPlain> unreduced(problem.upstream, sample);
       VOX_NO_UNROLL
       for (int64_t start = split.first_voxel(); start < problem.voxels; start += split.stride()) {
         Held held = tile.hold(start);

@@ -146,13 +146,10 @@ struct SoftmaxForward {
       RunningSum<Real> total;
       VOX_NO_UNROLL
       for (int lane = 0; lane < tile.width(); lane += 4) {
-        Real four[4];
-        VOX_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int at = line(lane / kWarpSize, sum, cls) + (n + lane + i) % kWarpSize;
-          four[i] = columns.get(at);
-          columns.set(at, 0);
-        }
+        using Four = Pack<Real, 4>;
+        const int at = line(lane / kWarpSize, sum, cls) + (4 * n + lane) % kWarpSize;
+        const Four four = shared_load<Four>(columns.region, columns.byte(at));
+        shared_store(columns.region, columns.byte(at), Four{});
         total.add((four[0] + four[1]) + (four[2] + four[3]));
       }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/terms.h"
+#include "cuda/decode.h"
 #include "cuda/stage.h"
 #include "cuda/sums.h"
 
@@ -39,7 +40,6 @@ struct SoftmaxTile {
   int32_t width_log2;  // Of a slice, in threads.
   Shared<Real> weights;
   Shared<PerVoxel> maxima, partitions, extras;  // By thread.
-
   Stage stage;
   BlockSum block_sum;
 
@@ -293,7 +293,8 @@ bool with_softmax_access(const Problem& problem, Launch launch) {
 // does.
 template <class Launch>
 bool with_softmax_tile(const Problem& problem, Launch launch) {
-  if (!problem.is_labelled_softmax() || !is_plain(problem.upstream, problem)) return false;
+  if (!problem.is_labelled_softmax() || !is_within(Generality::kPlain, problem.upstream, problem))
+    return false;
   if (greatest(problem.input.class_stride, problem.output.class_stride) > UINT32_MAX) return false;
   return visit_floating(problem.input.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;

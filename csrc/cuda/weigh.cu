@@ -1,5 +1,5 @@
 // The mass of labels, without an input.
-#include "cuda/lanes.h"
+#include "cuda/decode.h"
 #include "cuda/launchers.h"
 
 namespace voxloss::cuda {

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import _arguments as check
+from ._unsigned import rearranged
 
 
 def _nearest_voxels(size: int, wanted: int, device: torch.device) -> Tensor:
@@ -21,7 +22,7 @@ def _nearest_voxels(size: int, wanted: int, device: torch.device) -> Tensor:
 def _take(tensor: Tensor, axis: int, which: Tensor | slice) -> Tensor:
     index: list[Any] = [slice(None)] * tensor.dim()
     index[axis] = which
-    return tensor[tuple(index)]
+    return rearranged(tensor, lambda values: values[tuple(index)])
 
 
 def _resample(name: str, tensor: Tensor, output: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from roster import value_and_gradient
 from torch.testing import assert_close
 
-from voxloss.compat import mmseg, monai, nnunet
+from voxloss.compat import _shared, mmseg, monai, nnunet
 
 LOGITS, LABELS = torch.zeros(2, 3, 4), torch.zeros(2, 1, 4)
 
@@ -111,6 +111,52 @@ def test_mmsegs_mask_loss_checks_its_classes():
     loss = mmseg.CrossEntropyLoss(use_mask=True)
     with pytest.raises(IndexError, match=r"holds 3 at position \(1,\)"):
         loss(LOGITS, LABELS[:, 0], torch.tensor([0, 3]), ignore_index=None)
+
+
+@pytest.mark.parametrize(
+    ("loss", "channels"),
+    [
+        (monai.DiceLoss(softmax=True, ignore_index=-1), 3),
+        (monai.DiceLoss(softmax=True, ignore_index=1), 3),
+        (nnunet.DC_and_BCE_loss({}, {}, use_ignore_label=True), 4),
+    ],
+)
+def test_masks_combine_with_uint16_targets_and_maps(loss, channels, each_device):
+    logits, target = torch.randn(2, 3, 9), torch.randint(2, (2, channels, 9))
+    voxel_weight = torch.randint(2**16, (2, 9))
+    narrow = (tensor.to(torch.uint16).to(each_device) for tensor in (target, voxel_weight))
+    assert_close(loss(logits.to(each_device), *narrow).cpu(), loss(logits, target, voxel_weight))
+
+
+def test_weights_left_on_the_cpu_are_copied_once_for_each_value():
+    weight, logits = torch.rand(3, 1), LOGITS.to("meta")
+    with torch.inference_mode():
+        first = _shared.on_device(weight, logits)
+    assert (first.device, first.shape) == (logits.device, weight.shape)
+    copy = _shared.on_device(weight, logits)._base
+    assert not copy.is_inference()
+    assert _shared.on_device(weight.clone(), logits)._base is copy
+    assert _shared.on_device(weight.add_(1), logits)._base is not copy
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "loss",
+    [
+        mmseg.CrossEntropyLoss(class_weight=[1.0, 2.0, 5.0]),
+        monai.DiceFocalLoss(to_onehot_y=True, softmax=True, weight=[1.0, 2.0, 5.0]),
+    ],
+)
+def test_weights_left_on_the_cpu_survive_graph_replay(loss):
+    logits, labels = torch.randn(2, 3, 64).cuda(), torch.randint(3, (2, 1, 64)).cuda()
+    loss(logits, labels)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        value = loss(logits, labels)
+    _shared._device_copy.cache_clear()
+    logits.normal_()
+    graph.replay()
+    assert_close(value.cpu(), loss(logits.cpu(), labels.cpu()))
 
 
 def test_nnunets_dictionaries_are_left_alone():

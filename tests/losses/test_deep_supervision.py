@@ -41,10 +41,11 @@ def test_it_takes_the_voxels_of_nearest_exact(axes, each_device):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.uint16, torch.int64, torch.half])
 @pytest.mark.parametrize("size", [(4, 3), (5, 7)])
-def test_targets_and_maps_keep_their_dtype_and_form(dtype, size):
+def test_targets_and_maps_keep_their_dtype_and_form(dtype, size, each_device):
     output = torch.empty(2, 3, *size)
     labels, rows = torch.randint(2, (2, 8, 12)).to(dtype), torch.randint(2, (1, 1, 8, 1)).to(dtype)
-    target, voxel_weight = operands_seen(output, labels, rows)
+    tensors = (tensor.to(each_device) for tensor in (output, labels, rows))
+    target, voxel_weight = (seen.cpu() for seen in operands_seen(*tensors))
     assert_close(target, resized(labels[:, None], output)[:, 0].to(dtype))
     assert_close(voxel_weight, resized(rows, output)[..., :1].to(dtype))
 

@@ -2,16 +2,54 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from .._screening import with_class_axis
 from .._spec import Plan
+from .._torch_state import under_func_transform
+from .._unsigned import rearranged
+
+# A CUDA graph holds addresses, so the copies that one has read must outlive the cache.
+_captured: set[Tensor] = set()
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@functools.lru_cache(maxsize=256)
+def _device_copy(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if _is_capturing(device):
+        raise RuntimeError(
+            "the loss's class weights are not on the GPU yet, and cannot be copied there while a "
+            "CUDA graph is captured; call the loss once before the capture"
+        )
+    with torch.inference_mode(False):  # A later call may save it for backward.
+        host = torch.tensor(values, dtype=dtype, device="cpu")
+        return host.to(device, non_blocking=device.type == "cuda")
 
 
 def on_device(values: Tensor | None, input: Tensor) -> Tensor | None:
-    """A few constants, for libraries whose users never move the loss to the input's device."""
-    return None if values is None else values.to(input.device, non_blocking=input.is_cuda)
+    """A few constants, for libraries whose users never move the loss to the input's device.
+
+    The copy is kept, because a CUDA graph would replay a fresh one from host memory long freed.
+    """
+    if values is None or values.device == input.device:
+        return values
+    traced = torch.compiler.is_compiling() or under_func_transform()
+    if traced or values.requires_grad or not values.is_cpu:
+        return values.to(input.device, non_blocking=input.is_cuda)
+    copy = _device_copy(tuple(values.flatten().tolist()), values.dtype, input.device)
+    if _is_capturing(input.device):
+        _captured.add(copy)
+    return copy.view(values.shape)
+
+
+def zeroed_outside(counted: Tensor, tensor: Tensor) -> Tensor:
+    return rearranged(tensor, lambda values: torch.where(counted, values, values.new_zeros(())))
 
 
 def masked(voxel_weight: Tensor | None, counted: Tensor, rank: int) -> Tensor:
@@ -19,7 +57,7 @@ def masked(voxel_weight: Tensor | None, counted: Tensor, rank: int) -> Tensor:
     counted = with_class_axis(counted, rank)
     if voxel_weight is None:
         return counted
-    return torch.where(counted, with_class_axis(voxel_weight, rank), voxel_weight.new_zeros(()))
+    return zeroed_outside(counted, with_class_axis(voxel_weight, rank))
 
 
 def joined(pointwise: Plan, overlap: Plan) -> Plan:

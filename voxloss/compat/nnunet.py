@@ -25,7 +25,8 @@ from .._modules import BCEWithLogitsLoss, CrossEntropyLoss
 from .._overlap import compound_loss, plan_for
 from .._screening import is_ignored, with_class_axis
 from .._spec import Activation, InputKind, Plan, Ratio, Spec, Sums, Term
-from ._shared import masked
+from .._unsigned import as_signed
+from ._shared import masked, zeroed_outside
 
 __all__ = ["DC_and_BCE_loss", "DC_and_CE_loss", "DC_and_topk_loss", "count_tp_fp_fn"]
 
@@ -105,7 +106,7 @@ def _split_regions(target: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
             f"a channel for each region and a last one for the mask: {check.shape_text(expected)}"
         )
     ignored = target[:, -1:]
-    return target[:, :-1], ~ignored if ignored.dtype == torch.bool else ignored != 1
+    return target[:, :-1], ~ignored if ignored.dtype == torch.bool else as_signed(ignored) != 1
 
 
 class _Compound(Fusable, nn.Module):
@@ -233,7 +234,7 @@ class DC_and_CE_loss(_Compound):
         target, counted = with_class_axis(target, input.dim()), None
         if self.ignore_label is not None:
             counted = ~is_ignored(target, self.ignore_label)
-            target = torch.where(counted, target, target.new_zeros(()))
+            target = zeroed_outside(counted, target)
         dice = self.weight_dice * self._dice_alone(input, target, counted, voxel_weight)
         return dice if self.weight_ce == 0 else dice + self.weight_ce * ce
 

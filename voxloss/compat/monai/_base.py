@@ -14,6 +14,7 @@ from ..._fusable import Fusable
 from ..._overlap import check_choice, plan_for
 from ..._screening import is_ignored
 from ..._spec import Plan, Spec, real_dtype, uses_softmax
+from ..._unsigned import as_signed
 from .._shared import masked, on_device
 
 Weights = Sequence[float] | float | Tensor | None
@@ -127,11 +128,12 @@ class SingleLoss(MonaiLoss):
         if classes == 1:
             counted = ~is_ignored(target, index)
         elif 0 <= index < classes:
-            counted = target.narrow(1, index, 1) != 1
+            counted = as_signed(target).narrow(1, index, 1) != 1
         elif target.is_floating_point():
             counted = target.sum(1, keepdim=True) > 0
         else:
-            counted = target.any(1, keepdim=True).bool()  # A sum would widen the whole target.
+            # A sum would widen the whole target.
+            counted = as_signed(target).any(1, keepdim=True).bool()
         return plan._replace(voxel_weight=masked(plan.voxel_weight, counted, input.dim()))
 
 

@@ -57,7 +57,7 @@ def _words(tensor: Tensor) -> Tensor:
 
 
 def loss_case(
-    contenders: dict[str, Contender], logits: Tensor, *operands: Tensor, rounds: int = 7
+    contenders: dict[str, Contender], logits: Tensor, *operands: Tensor, rounds: int = 5
 ) -> Case:
     """Adds the floor: forward reads the logits, backward copies them, and both read the rest."""
     source, others = _words(logits), [_words(operand) for operand in operands]

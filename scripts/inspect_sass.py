@@ -34,6 +34,12 @@ class Instruction:
     opcode: str
     operands: str
 
+    @property
+    def size(self) -> int:
+        """Of a load or store, in bytes."""
+        bits = re.search(r"\.[US]?(8|16|64|128)\b", self.opcode)
+        return int(bits[1]) // 8 if bits else 4
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -80,11 +86,20 @@ class Kernel:
 
 
 def accesses(code: list[Instruction], prefix: str, size: int) -> int:
-    def size_of(opcode: str) -> int:
-        bits = re.search(r"\.[US]?(8|16|64|128)\b", opcode)
-        return int(bits[1]) // 8 if bits else 4
+    return sum(each.opcode.startswith(prefix) and each.size == size for each in code)
 
-    return sum(each.opcode.startswith(prefix) and size_of(each.opcode) == size for each in code)
+
+def before_first_wait(code: list[Instruction]) -> list[Instruction]:
+    """The instructions up to the first that needs what a global load brings."""
+    loading: set[int] = set()
+    for index, each in enumerate(code):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", each.operands)]
+        is_load = each.opcode.startswith("LDG")
+        if loading.intersection(registers[1:] if is_load else registers):
+            return code[:index]
+        if is_load:
+            loading.update(range(registers[0], registers[0] + max(each.size // 4, 1)))
+    return code
 
 
 def complaints(kernel: Kernel) -> Iterator[str]:
@@ -106,6 +121,8 @@ def complaints(kernel: Kernel) -> Iterator[str]:
         for prefix in ("LDG", "STG") if "Backward" in kernel.name else ("LDG",):
             if accesses(loop, prefix, size) < count:
                 yield f"has fewer than {count} {prefix} of {size} bytes"
+        if "packed" in kernel.name and accesses(before_first_wait(loop), "LDG", size) < count:
+            yield "waits for a load before it has issued all of a tile's"
 
 
 def tool(name: str) -> str:

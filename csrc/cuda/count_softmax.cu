@@ -19,7 +19,7 @@ struct Tally {
   void plan(SharedLayout& layout) {
     const auto place_if_room = [&](Shared<uint32_t>& array, int64_t size) {
       const auto room = static_cast<int64_t>(kAssuredSharedBytes - layout.bytes());
-      if (size <= least<int64_t>(room, 24 << 10) / 4) layout.place(array, size);
+      if (size <= least<int64_t>(room, kDefaultSharedBytes) / 4) layout.place(array, size);
     };
     place_if_room(outcomes, int64_t{kOutcomes} * classes);
     place_if_room(mistakes, int64_t{classes} * classes);

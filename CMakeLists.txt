@@ -49,7 +49,7 @@ endif()
 
 # Dropping unused sections drops the list of the other instruction sets, so they need no compiling.
 add_library(voxloss_wide MODULE tests/native/avx512_on_avx2.cpp csrc/cpu/backend.cpp)
-target_compile_options(voxloss_wide PRIVATE -ffunction-sections -fdata-sections)
+target_compile_options(voxloss_wide PRIVATE -ffunction-sections -fdata-sections -Wno-psabi)
 target_link_options(voxloss_wide PRIVATE -Wl,--gc-sections)
 
 add_library(emulator STATIC
@@ -105,8 +105,8 @@ if(runs_avx2)
   target_compile_options(vector_math_fma_test PRIVATE -O2 -mavx2 -mfma -mf16c)
 endif()
 
-# The 16-lane logic, unless the real AVX-512 kernels have just run it.
-if(runs_avx2 AND NOT runs_avx512f)
+# The 16-lane logic, unless the real AVX-512 kernels run it. Sanitized, it takes a minute to compile.
+if(runs_avx2 AND NOT runs_avx512f AND NOT VOXLOSS_SANITIZE)
   add_test(NAME wide COMMAND backends_test 0 ${VOXLOSS_PROBLEMS} $<TARGET_FILE:voxloss_wide>)
 else()
   set_target_properties(voxloss_wide PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -37,7 +37,8 @@ std::vector<double> surprises(const Problem& problem, int64_t sample, int64_t vo
     max = std::fmax(max, x[c]);
   }
   for (int64_t c = first; c < problem.classes; ++c) partition += std::exp(x[c] - max);
-  for (int64_t c = first; c < problem.classes; ++c) x[c] = std::log(partition) - (x[c] - max);
+  const double log_sum = std::log(static_cast<double>(partition));
+  for (int64_t c = first; c < problem.classes; ++c) x[c] = log_sum - (x[c] - max);
   return x;
 }
 
@@ -53,7 +54,8 @@ ExpectedLoss expect_loss(const Problem& problem, double upstream,
   expected.gradients.resize(plane * problem.voxels);
   std::vector<Element<double>> elements(classes);
   for_each_element(problem.samples, 1, problem.voxels, [&](int64_t n, int64_t, int64_t voxel) {
-    const auto surprise = surprises(problem, n, voxel);
+    const auto surprise =
+        problem.form.uses_softmax() ? surprises(problem, n, voxel) : std::vector<double>(classes);
     const auto index = [&](int64_t c) { return (n * classes + c) * problem.voxels + voxel; };
     Expected by_log_p;
     for (int64_t c = 0; c < classes; ++c) {

@@ -58,7 +58,8 @@ def operand(name: str, value: Tensor, input: Tensor) -> Tensor:
                 f"{name} is on {value.device}, but input is on {input.device}; "
                 f"move it with .to('{input.device}')"
             )
-        value = value.to(input.device, non_blocking=True)
+        # A product passes it as a kernel argument. A CUDA graph could not capture a copy.
+        value = input.new_ones((), dtype=value.dtype) * value
     return value
 
 
@@ -66,7 +67,7 @@ def _broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     if len(shape) > len(full):
         return False
     skipped = len(full) - len(shape)
-    return all([size == 1 or size == full[skipped + axis] for axis, size in enumerate(shape)])
+    return all(size == 1 or size == full[skipped + axis] for axis, size in enumerate(shape))
 
 
 def _without_classes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -79,7 +80,7 @@ def _with_one_class(shape: Sequence[int]) -> tuple[int, ...]:
 
 def is_dense(target: Tensor, input: Tensor, softmax: bool) -> bool:
     """Whether `target` holds a value per class rather than labels. It must be one or the other."""
-    shape, got = input.shape, target.shape
+    shape, got = tuple(input.shape), tuple(target.shape)  # Slicing a torch.Size is slow.
     if len(got) < len(shape):
         if got == _without_classes(shape):
             return False

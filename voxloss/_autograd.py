@@ -21,6 +21,8 @@ _TENSORS_SCHEMA = f"{OPERANDS_SCHEMA}, Tensor? denominator"
 # extra dispatch.
 _EAGER, _OVERWRITE, _TRACED = range(3)
 
+_NO_GRADIENTS: list[Tensor | None] = [None] * 5
+
 
 def _plan(arguments: tuple[Any, ...]) -> Plan:
     """From the five tensors after the input, followed by the Spec's fields."""
@@ -52,15 +54,19 @@ _backward_op = opaque_op(
 
 
 class FusedLoss(torch.autograd.Function):
-    """Takes the mode, the Spec, the input and the rest of the Plan. Returns the two Sums."""
+    """Takes the mode, the Plan, the input, and the Plan's tensors again for autograd to see.
+
+    Returns the two Sums.
+    """
 
     @staticmethod
-    def forward(ctx: Any, mode: int, spec: Spec, input: Tensor, *rest: Any) -> tuple[Any, Any]:
+    def forward(ctx: Any, mode: int, plan: Plan, input: Tensor, *rest: Any) -> tuple[Any, Any]:
+        spec = plan.spec
         if mode == _TRACED:
             totals, *present = _forward_op(input, *rest, *spec)
             pointwise, overlap = _as_sums(present, spec)
         else:
-            totals, pointwise, overlap = _kernels.forward(input, Plan(spec, *rest))
+            totals, pointwise, overlap = _kernels.forward(input, plan)
         ctx.save_for_backward(totals, input, *rest)
         ctx.set_materialize_grads(False)
         ctx.mode, ctx.spec = mode, spec
@@ -69,32 +75,32 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         totals, input, *rest = ctx.saved_tensors
-        spec = ctx.spec
-        wanted = list(ctx.needs_input_grad[2:])
-        gradients: list[Tensor | None] = [None] * len(wanted)
+        plan, mode = Plan(ctx.spec, *rest), ctx.mode
+        _, _, wants_input, *wanted = ctx.needs_input_grad
+        gradient, others = None, _NO_GRADIENTS
         if upstream[0] is None and upstream[1] is None:
-            return None, None, *gradients
+            return None, None, gradient, *others
 
-        fused = wanted[0] and kernels_suffice(upstream)
-        wanted[0] = wanted[0] and not fused
-        wanted[1] = wanted[1] and spec.dense  # The loss is a step function of labels.
-        if any(wanted):  # First, because the kernel may overwrite the input.
-            gradients = differentiate(
-                lambda x, *others: _formulas.sums(x, Plan(spec, *others), raises=False),
+        fused = wants_input and kernels_suffice(upstream)
+        if not fused or True in wanted:  # First, because the kernel may overwrite the input.
+            wanted[0] = wanted[0] and plan.spec.dense  # The loss is a step function of labels.
+            gradient, *others = differentiate(
+                lambda x, *tensors: _formulas.sums(x, Plan(plan.spec, *tensors), raises=False),
                 [input, *rest],
-                wanted,
+                [wants_input and not fused, *wanted],
                 upstream,
             )
-        if fused and ctx.mode == _TRACED:
-            gradients[0] = _backward_op(totals, *upstream, input, *rest, *spec)
+        if fused and mode == _TRACED:
+            gradient = _backward_op(totals, *upstream, input, *rest, *plan.spec)
         elif fused:
-            overwrite = ctx.mode == _OVERWRITE
+            overwrite = mode == _OVERWRITE
             if overwrite:
                 torch.autograd.graph.increment_version(input)
                 overwrite = not _inplace.shares_storage(input, (*rest, *upstream))
-            plan = Plan(spec, *rest)
-            gradients[0] = _kernels.backward(input, plan, totals, *upstream, overwrite=overwrite)
-        return None, None, *gradients
+            gradient = _kernels.backward(
+                input, plan, totals, upstream[0], upstream[1], (), overwrite
+            )
+        return None, None, gradient, *others
 
 
 def warn_of_one_class(classes: int, spec: Spec) -> None:
@@ -107,13 +113,14 @@ def warn_of_one_class(classes: int, spec: Spec) -> None:
 
 
 def _run(input: Tensor, plan: Plan, mode: int) -> Sums:
-    if input.dim() > 1:
-        warn_of_one_class(input.shape[1], plan.spec)
+    shape = input.shape
+    if len(shape) > 1 and shape[1] == 1:
+        warn_of_one_class(1, plan.spec)
     if uses_reference(input):
         return _formulas.sums(input, plan)
     if mode == _OVERWRITE and not _inplace.permits(input):
         mode = _EAGER
-    return Sums(*FusedLoss.apply(mode, plan.spec, input, *plan[1:]))  # type: ignore[no-untyped-call]
+    return Sums(*FusedLoss.apply(mode, plan, input, *plan[1:]))  # type: ignore[no-untyped-call]
 
 
 _sums_op = composite_op(

@@ -25,6 +25,8 @@ def differentiate(
     upstream: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradient of each `wanted` one of `inputs`, given that of each output of `function`."""
+    if not any(wanted):
+        return [None] * len(inputs)
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that each gradient is a partial one even where inputs depend on each other.

@@ -69,12 +69,6 @@ def in_kernel_layout(input: Tensor) -> Tensor:
     return input if input.is_contiguous() or is_channels_last(input) else input.contiguous()
 
 
-def _empty_like(input: Tensor, dtype: torch.dtype) -> Tensor:
-    if is_channels_last(input):
-        return input.new_empty_strided(input.shape, input.stride(), dtype=dtype)
-    return input.new_empty(input.shape, dtype=dtype)
-
-
 def _with_few_axes(operand: Tensor | None, shape: Sequence[int]) -> Any:
     """For inputs of very high rank: `operand` with all its spatial axes in one run."""
     if operand is None or all(size == 1 for size in operand.shape[2 - len(shape) :]):
@@ -83,9 +77,9 @@ def _with_few_axes(operand: Tensor | None, shape: Sequence[int]) -> Any:
 
 
 def _operands(input: Tensor, plan: Plan, window: Sequence[int]) -> tuple[Any, ...]:
-    shape = window[2:] or input.shape
-    if len(shape) - 2 <= _MAX_AXES:
+    if (len(window) - 2 if window else input.dim()) - 2 <= _MAX_AXES:
         return plan[1:5]
+    shape = window[2:] or input.shape
     target, voxel_weight, weight, pos_weight = plan[1:5]
     if plan.spec.term != Term.SOFTMAX:
         weight = _with_few_axes(weight, shape)
@@ -115,7 +109,7 @@ def forward(
     elif spec.term == Term.SOFTMAX:
         pointwise = input.new_empty((input.shape[0], *input.shape[2:]), dtype=real)
     else:
-        pointwise = _empty_like(input, real)
+        pointwise = torch.empty_like(input, dtype=real)
     if spec.activation != Activation.OFF:
         overlap = input.new_empty((3, *input.shape[:2]), dtype=real)
     operands = _operands(input, plan, window)
@@ -137,7 +131,7 @@ def backward(
     if d_pointwise is None:
         spec = spec._replace(term=Term.OFF, first_class=0)
         plan = plan._replace(spec=spec, weight=None, pos_weight=None)
-    elif d_pointwise.dim() - 1 > _MAX_AXES:
+    elif spec.reduction == Reduction.NONE and d_pointwise.dim() - 1 > _MAX_AXES:
         d_pointwise = d_pointwise.contiguous()
     if d_overlap is not None:
         d_overlap = d_overlap.contiguous()
@@ -149,7 +143,7 @@ def backward(
     elif overwrite:
         gradient = input.detach()
     else:
-        gradient = _empty_like(input, input.dtype)
+        gradient = torch.empty_like(input)
     operands = _operands(input, plan, window)
     _backward_into(source, *operands, window, totals, d_pointwise, d_overlap, gradient, *spec)
     return gradient

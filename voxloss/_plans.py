@@ -48,12 +48,12 @@ def cross_entropy(
 ) -> Plan:
     check.check_input(input, min_rank=2)
     target = check.operand("target", target, input)
-    dense = check.is_dense(target, input, softmax=True)
+    dense, classes = check.is_dense(target, input, softmax=True), input.shape[1]
     ignore_index = check.ignore_index(ignore_index)
     if dense:
         check.dense_softmax_ignore_index(ignore_index)
         ignore_index = None
-    elif input.shape[1] == 0 and target.numel() != 0:
+    elif classes == 0 and target.numel() != 0:
         raise ValueError(f"input of shape {check.shape_text(input.shape)} has no classes")
     smoothing = check.number("label_smoothing", label_smoothing)
     if smoothing > 1:
@@ -73,7 +73,7 @@ def cross_entropy(
         spec,
         target,
         check.voxel_weight(voxel_weight, input, softmax=True),
-        check.class_weight("weight", weight, input, input.shape[1]),
+        check.class_weight("weight", weight, input, classes),
         None,
         divisor,
     )

@@ -107,11 +107,9 @@ def _finite_differences(case: _Case, device: torch.device) -> str:
 def _against_torch(device: torch.device) -> str:
     input, labels, _ = _tensors(_CASES["cross-entropy"], _SHAPES[1])
     weight = torch.rand(input.shape[1])
-    got = _evaluate(
-        lambda *x: cross_entropy(*x, ignore_index=255), input.to(device), labels, weight
-    )
+    got = _evaluate(partial(cross_entropy, ignore_index=255), input.to(device), labels, weight)
     exact = _evaluate(
-        lambda *x: F.cross_entropy(*x, ignore_index=255),
+        partial(F.cross_entropy, ignore_index=255),
         input.double(),
         labels.long(),
         weight.double(),

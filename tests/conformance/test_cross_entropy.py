@@ -179,6 +179,13 @@ def test_every_denominator(backend):
         assert_results_agree(got, exact, torch.float32, denominator)
 
 
+def test_a_denominator_may_stay_on_the_cpu(backend):
+    input, labels = torch.randn(5, 3), labels_for((5, 3))
+    module = voxloss.CrossEntropyLoss(denominator=torch.tensor(5))
+    exact = run_in_float64(F.cross_entropy, input, labels)
+    assert_results_agree(run(module, backend.device, input, labels), exact, torch.float32)
+
+
 def test_an_input_without_a_batch_axis_is_a_batch_of_one(backend):
     input, label = torch.randn(4), torch.tensor(2)
     for shape in ((), (1,)):

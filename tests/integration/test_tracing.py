@@ -52,6 +52,12 @@ def test_tensors_without_data(scenario, fake):
     assert (input.grad.shape, input.grad.dtype) == (input.shape, torch.float16)
 
 
+def test_a_cpu_scalar_goes_with_an_input_on_any_device():
+    input, labels, _ = CROSS_ENTROPY.tensors(device="meta")
+    scalars = {"denominator": torch.tensor(3), "voxel_weight": torch.tensor(0.5)}
+    assert voxloss.cross_entropy(input, labels, **scalars).is_meta
+
+
 def use_every_op():
     input, labels, v = CROSS_ENTROPY.tensors()
     input = input.contiguous(memory_format=torch.channels_last).requires_grad_()

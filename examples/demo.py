@@ -11,7 +11,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,17 +61,16 @@ def cut(image: Tensor, labels: Tensor, part: slice, device: torch.device) -> Vol
     """That part along y, cropped to the brain, with a map that stresses tissue boundaries."""
     image, labels = image[:, :, :, part], labels[:, :, :, part]
     (box,) = ndimage.find_objects(labels[0, 0].clamp(max=1).numpy())
-    even = (..., *(slice(span.start + (span.stop - span.start) % 2, span.stop) for span in box))
-    weight = voxloss.weights.border(labels[even], w0=2, sigma=1.5, background=None)
-    return Volume(*(t.contiguous().to(device) for t in (image[even], labels[even], weight)))
+    x, y, z = (slice(s.start + (s.stop - s.start) % 2, s.stop) for s in box)  # Even sides.
+    image, labels = image[..., x, y, z], labels[..., x, y, z]
+    weight = voxloss.weights.border(labels, w0=2, sigma=1.5, background=None)
+    return Volume(*(tensor.contiguous().to(device) for tensor in (image, labels, weight)))
 
 
 def random_patches(volume: Volume) -> Volume:
-    corners = [
-        torch.randint(side - PATCH + 1, (BATCH,)).tolist() for side in volume.image.shape[2:]
-    ]
-    boxes = [(..., *(slice(i, i + PATCH) for i in at)) for at in zip(*corners, strict=True)]
-    return Volume(*(torch.cat([tensor[box] for box in boxes]) for tensor in volume))
+    starts = [torch.randint(side - PATCH + 1, (BATCH,)).tolist() for side in volume.image.shape[2:]]
+    boxes = [[slice(i, i + PATCH) for i in corner] for corner in zip(*starts, strict=True)]
+    return Volume(*(torch.cat([tensor[..., x, y, z] for x, y, z in boxes]) for tensor in volume))
 
 
 def train(criterion: Loss, volume: Volume, steps: int) -> UNet:
@@ -140,7 +139,7 @@ def compare_losses(losses: dict[str, Loss], logits: Tensor, volume: Volume) -> N
 
 def draw(volume: Volume, predictions: dict[str, Tensor], path: str) -> None:
     tissue = {"cmap": ListedColormap(["black", "#4c8fbd", "#f5efe0"]), "vmin": 0, "vmax": 2}
-    panels = [
+    panels: list[tuple[str, Tensor, dict[str, Any]]] = [
         ("held-out image", volume.image, {"cmap": "gray", "vmin": -1, "vmax": 1.2}),
         ("labels", volume.labels, tissue),
         ("weight map", volume.weight, {"cmap": "magma"}),

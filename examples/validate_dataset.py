@@ -30,8 +30,8 @@ class Scenes:
     def batches(self, images: int) -> Iterator[tuple[Tensor, Tensor]]:
         for _ in tqdm(range(images // BATCH), unit=" batches", delay=2, leave=False):
             starts = (int(torch.randint(side, ())) for side in self.size)
-            window = (..., *(slice(i, i + side) for i, side in zip(starts, self.size, strict=True)))
-            yield self.logits[window].clone(), self.labels[window].clone()
+            y, x = (slice(i, i + side) for i, side in zip(starts, self.size, strict=True))
+            yield self.logits[..., y, x].clone(), self.labels[..., y, x].clone()
 
 
 def validate(scenes: Scenes, images: int) -> voxloss.Scores:

@@ -34,6 +34,8 @@ def native_op(schema: str) -> Op:
         op(first, *rest)
 
     LIBRARY.impl(op, load_and_call, "CompositeExplicitAutograd")
+    # It has no result to differentiate, and the default would look through all its arguments.
+    LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, lambda *args: None, lib=LIBRARY)
     return op  # type: ignore[no-any-return]
 

@@ -24,6 +24,11 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "__getitem__")
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """`tensor` without its subclass, whose metadata (MONAI's, say) would spread to counts."""
+    return tensor if torch.compiler.is_compiling() else tensor.as_subclass(Tensor)
+
+
 def read(name: str, array: Array, key: Sequence[slice] = ()) -> Tensor:
     """`array[key]` as a tensor, which shares its memory if torch can take that as it is."""
     if not is_array(array):
@@ -31,9 +36,9 @@ def read(name: str, array: Array, key: Sequence[slice] = ()) -> Tensor:
             f"{name} must be a tensor or an array with shape and slicing, "
             f"not {type(array).__name__}"
         )
-    values = array[tuple(key)]
+    values = (plain(array) if isinstance(array, Tensor) else array)[tuple(key)]
     if isinstance(values, Tensor):
-        return values.detach()
+        return plain(values).detach()
     block = np.asarray(values)
     if block.dtype.kind not in "biuf" or block.itemsize > 8:
         raise TypeError(f"{name} must hold real numbers of at most 64 bits, not {block.dtype}")

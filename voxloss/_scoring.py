@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _counting
+from ._arrays import plain
 from ._scoring_arguments import Batch
 from ._screening import with_class_axis
 from ._spec import InputKind, Plan, Spec, Term
@@ -69,9 +70,7 @@ def _count_against_dense_softmax_target(batch: Batch) -> Counts:
 
 
 def count(batch: Batch) -> Counts:
-    if not torch.compiler.is_compiling():  # Counts must not inherit a subclass and its metadata.
-        plain = (None if t is None else t.detach().as_subclass(Tensor) for t in batch[:3])
-        batch = Batch._make([*plain, *batch[3:]])
+    batch = Batch(*[plain(x) if isinstance(x, Tensor) else x for x in batch])  # type: ignore[arg-type]
     dense_softmax = batch.dense and not batch.sigmoid
     counts = _count_against_dense_softmax_target(batch) if dense_softmax else _count(batch)
     if batch.kind == InputKind.LABELS:  # These voxels have no loss, so no mean over them has.

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from . import _arguments as check
 from . import _counting, _counting_reference
+from ._arrays import plain
 from ._kernels import MASS_TOTAL
 
 
 def _map_like(target: Tensor, voxel_weight: Tensor) -> Tensor:
     """The map at the rank of the labels. Either may have a channel that the other lacks."""
-    given = voxel_weight = check.operand("voxel_weight", voxel_weight, target)
+    given = voxel_weight = plain(check.operand("voxel_weight", voxel_weight, target))
     extra_axes = given.dim() - target.dim()
     if given.dim() == 0:
         voxel_weight = given.reshape([1] * target.dim())
@@ -44,7 +45,7 @@ def total_weight(
     Returns:
         A 0-d float64 tensor on the labels' device, with no wait for the GPU.
     """
-    target = torch.atleast_1d(check.operand("target", target, target))
+    target = torch.atleast_1d(plain(check.operand("target", target, target)))
     if voxel_weight is not None:
         voxel_weight = _map_like(target, voxel_weight)
     if weight is not None:

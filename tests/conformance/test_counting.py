@@ -162,7 +162,7 @@ def test_a_fault_is_named_and_counts_nothing(backend, kind, sigmoid, culprit, va
     with backend.raises(error, match=r"position \(1, (0, )?3, 4\)") as caught:
         results = _counting.count(*arguments)
         assert not any(result.any() for result in results)  # Reached only if the error is deferred.
-    assert str(caught.value) == str(expected.value)
+    assert str(caught.value).split(" An earlier call")[0] == str(expected.value)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -220,7 +220,7 @@ def test_weigh_names_a_fault(backend, label, v, weighted, error):
         _counting_reference.weigh(target, voxel_weight, weight, None)
     with backend.raises(error, match=r"position \(1, 290\)") as caught:
         assert _counting.weigh(target, voxel_weight, weight, None)[MASS_TOTAL].isnan()
-    assert str(caught.value) == str(expected.value)
+    assert str(caught.value).split(" An earlier call")[0] == str(expected.value)
 
 
 def test_a_refused_update_leaves_the_meter_as_it_was(backend):

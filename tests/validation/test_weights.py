@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import voxloss
 from voxloss.weights import boost, border, median_frequency
 
 
@@ -151,3 +152,22 @@ def test_border_refusals(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy", None)
     with pytest.raises(ImportError, match="pip install scipy"):
         border(labels)
+
+
+@pytest.mark.slow
+def test_a_batch_from_monais_loader_gives_plain_results():
+    from monai.data import MetaTensor, list_data_collate
+
+    def results(logits, labels, v):
+        return [
+            *boost(logits, labels, v),
+            border(labels),
+            median_frequency(labels, 3),
+            voxloss.total_weight(labels, voxel_weight=v),
+            voxloss.evaluate(logits, labels, voxel_weight=v, max_bytes=100).case_dice,
+        ]
+
+    tensors = torch.randn(1, 3, 4, 5), torch.randint(3, (1, 1, 4, 5)), torch.rand(1, 1, 4, 5)
+    got = results(*(list_data_collate([MetaTensor(tensor[0])]) for tensor in tensors))
+    assert all(type(result) is torch.Tensor for result in got)
+    assert_close(got, results(*tensors), rtol=0, atol=0)

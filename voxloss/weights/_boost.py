@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _arguments as check
 from .. import _counting
+from .._arrays import plain
 from .._counting_reference import float64_sum
 from .._kernels import MASS_TOTAL
 from .._screening import comparable, is_ignored, with_class_axis
@@ -53,7 +54,8 @@ def boost(
     if not 0 < rate < math.inf:
         raise ValueError(f"learning_rate must be positive and finite, not {rate}")
 
-    v = input.new_ones([1] * rank) if voxel_weight is None else voxel_weight.detach()
+    input, target = plain(input), plain(target)
+    v = input.new_ones([1] * rank) if voxel_weight is None else plain(voxel_weight).detach()
     real = torch.promote_types(real_dtype(input), real_dtype(v))
     v = with_class_axis(v, rank).to(real)
     # For its checks: it raises for a bad label or weight, and on CUDA is NaN meanwhile.

@@ -30,7 +30,8 @@ struct SoftmaxTile {
   static constexpr int kMaxSlices = 8;
   static constexpr int kMaxThreads = kMaxSlices * kWarpSize;
   // That is 80 or 128 registers for floats.
-  static constexpr int kMinBlocks = sizeof(Real) == 8 ? 1 : kClasses * kVoxels <= 16 ? 3 : 2;
+  static constexpr bool kLight = kHow == Access::kPacked && kClasses * kVoxels <= 16;
+  static constexpr int kMinBlocks = sizeof(Real) == 8 ? 1 : kLight ? 3 : 2;
 
   Problem problem;
   Numbers<Real> numbers;

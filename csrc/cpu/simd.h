@@ -170,7 +170,7 @@ VOX_INLINE Vec<Real> look_up(const Real* table, [[maybe_unused]] int classes,
     }
   }
 #endif
-  Vec<Real> values;
+  Vec<Real> values{};
   for (int lane = 0; lane < kLanes<Real>; ++lane) values[lane] = table[codes[lane]];
   return values;
 }

@@ -75,7 +75,7 @@ VOX_INLINE Vec<float> load_quads(const float* from, int64_t stride) {
   const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(from));
   return _mm256_insertf128_ps(low, _mm_loadu_ps(from + stride), 1);
 #else
-  Vec<float> quads;
+  Vec<float> quads{};
   for (int i = 0; i < kLanes<float>; ++i) quads[i] = from[i / 4 * stride + i % 4];
   return quads;
 #endif

@@ -11,7 +11,8 @@ struct Element {
   V t;  // For labels, 1 at the label's class and 0 elsewhere.
   V v;  // After every check of core/counting.h that applies.
   V weight, pos_weight;
-  V p, surprise;  // Of the softmax, if the form uses it.
+  V p, surprise;          // Of the softmax, if the form uses it.
+  V opposite_surprise{};  // With `surprise`, the two logs of a probability x: see element_loss.
 };
 
 template <class V>
@@ -35,7 +36,8 @@ VOX_INLINE V focal_balance(const Numbers<Real>& n, const Element<V>& el) {
 }
 
 // v times the pointwise term. For a class below first_class, pass a form whose term is kOff.
-template <class V, class Real>
+// With kHasLogs, the caller has taken the logs of a probability itself.
+template <bool kHasLogs = false, class V, class Real>
 VOX_INLINE V element_loss(Form form, const Numbers<Real>& n, const Element<V>& el,
                           const Sigmoid<V>& sigmoid) {
   const V not_t = Real{1} - el.t;
@@ -49,7 +51,8 @@ VOX_INLINE V element_loss(Form form, const Numbers<Real>& n, const Element<V>& e
     loss = sigmoid.loss(balance * el.t, balance * not_t);
     if (n.gamma != 0) loss *= Math<V>::exp(n.gamma * miss_of(sigmoid, el.t).log_p());
   } else if (form.term == Term::kProbability) {
-    loss = el.weight * probability_loss(el.x, el.t);
+    loss = el.weight * (kHasLogs ? probability_loss(el.t, el.surprise, el.opposite_surprise)
+                                 : probability_loss(el.x, el.t));
   }
   return if_counted(el.v, el.v * loss);
 }

@@ -172,11 +172,20 @@ VOX_INLINE V clamped_surprise(V p) {
   return -Math<V>::max(Math<V>::log(p), Math<V>::splat(-100));
 }
 
+// -log(1 - p)
+template <class V>
+VOX_INLINE V clamped_opposite_surprise(V p) {
+  return p < Math<V>::splat(1) ? -Math<V>::log1p(-p) : Math<V>::splat(100);
+}
+
+template <class V>
+VOX_INLINE V probability_loss(V t, V surprise, V opposite_surprise) {
+  return t * surprise + (Math<V>::splat(1) - t) * opposite_surprise;
+}
+
 template <class V>
 VOX_INLINE V probability_loss(V p, V t) {
-  using M = Math<V>;
-  const V one = M::splat(1);
-  return t * clamped_surprise(p) + (one - t) * (p < one ? -M::log1p(-p) : M::splat(100));
+  return probability_loss(t, clamped_surprise(p), clamped_opposite_surprise(p));
 }
 
 // Like torch's, this is not the derivative of the clamp.

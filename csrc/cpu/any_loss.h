@@ -66,7 +66,8 @@ class AnyLoss {
         e_(stage_.take_rows(arena, softmax_)),
         out_buffer_(stage_.take_rows(arena, problem.output.present())) {
     for (Real** row : {&weight_, &pos_weight_, &upstream_, &top_, &inverse_, &log_partition_,
-                       &per_voxel_, &pending_, &v_, &discard_, &sigmoid_e_, &sigmoid_tail_}) {
+                       &per_voxel_, &pending_, &v_, &discard_, &sigmoid_e_, &sigmoid_tail_,
+                       &surprise_, &opposite_surprise_}) {
       *row = stage_.take_row(arena);
     }
   }
@@ -145,6 +146,7 @@ class AnyLoss {
     TargetRow<Real> target;
     const Real *x, *weight, *pos_weight, *e, *top, *inverse, *log_partition, *sigmoid_e,
         *sigmoid_tail;
+    const Real *surprise, *opposite_surprise;
     Lookahead next_x;
 
     struct Lanes {
@@ -163,7 +165,11 @@ class AnyLoss {
         el.weight = load(weight + i);
         el.pos_weight = load(pos_weight + i);
       }
-      if (form.term == Term::kProbability) el.v = probability_weight(el.v, el.x, el.t);
+      if (form.term == Term::kProbability) {
+        el.v = probability_weight(el.v, el.x, el.t);
+        el.surprise = load(surprise + i);
+        el.opposite_surprise = load(opposite_surprise + i);
+      }
       if (form.uses_softmax()) {
         el.p = load(e + i) * load(inverse + i);
         el.surprise = load(log_partition + i) - (el.x - load(top + i));
@@ -179,7 +185,7 @@ class AnyLoss {
     return form;
   }
 
-  VOX_NOINLINE Row row_of(const Tile& tile, Chunk chunk, int c, bool needs_tail) {
+  VOX_NOINLINE Row row_of(const Tile& tile, Chunk chunk, int c, bool needs_logs) {
     const int64_t cls = chunk.first + c;
     const Lookahead next_x =
         Lookahead(problem_.input, problem_.classes, tile, this->tile()).row(cls);
@@ -188,8 +194,16 @@ class AnyLoss {
         next_x.touch(i);
         return Sigmoid<V>::e_of(x);
       });
-      map_row(sigmoid_e_, needs_tail ? tile.padded : 0, sigmoid_tail_,
+      map_row(sigmoid_e_, needs_logs ? tile.padded : 0, sigmoid_tail_,
               [&](int64_t, V e) { return Sigmoid<V>::tail_of(e); });
+    }
+    if (problem_.form.term == Term::kProbability && needs_logs) {
+      map_row(x_[c], tile.padded, surprise_, [&](int64_t i, V p) {
+        next_x.touch(i);
+        return clamped_surprise(p);
+      });
+      map_row(x_[c], tile.padded, opposite_surprise_,
+              [&](int64_t, V p) { return clamped_opposite_surprise(p); });
     }
     const auto optional = [&](const Operand& operand, Real* buffer) {
       return operand.present() ? read_row(operand, tile, cls, buffer) : targets_.ones();
@@ -204,6 +218,8 @@ class AnyLoss {
             log_partition_,
             sigmoid_e_,
             sigmoid_tail_,
+            surprise_,
+            opposite_surprise_,
             next_x};
   }
 
@@ -288,7 +304,7 @@ class AnyLoss {
     const auto totals = sum_over<Real, Known::kMayOverlap ? 5 : 2>(
         voxels, [&](int64_t i, V* sums) VOX_INLINE_LAMBDA {
           const auto [el, sigmoid, ignored] = row.at(known, i);
-          const V each = element_loss(form, n, el, sigmoid);
+          const V each = element_loss<true>(form, n, el, sigmoid);
           if (out) store(out + i, adds ? load(out + i) + each : each);
           sums[0] += each;
           sums[1] += mass_share(form, kind, el.t, cls, first_class) *
@@ -346,7 +362,7 @@ class AnyLoss {
   Real *weight_, *pos_weight_, *upstream_, *top_, *inverse_, *log_partition_;
   Real* per_voxel_;  // Forward: the unreduced softmax loss. Backward: the sum of by_log_p.
   Real* pending_;    // What is yet to be absorbed into it.
-  Real *v_, *discard_, *sigmoid_e_, *sigmoid_tail_;
+  Real *v_, *discard_, *sigmoid_e_, *sigmoid_tail_, *surprise_, *opposite_surprise_;
 };
 
 }  // namespace voxloss::cpu::VOX_ISA

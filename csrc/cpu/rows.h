@@ -109,6 +109,21 @@ VOX_INLINE int shorten_labels(const int64_t* from, int count, int32_t* to) {
   return any_lane(misfit != 0) ? 0 : i;
 }
 
+// The same for floats, which nearly always hold whole numbers.
+template <class Stored>
+VOX_INLINE int shorten_labels(const Stored* from, int count, int32_t* to) {
+  Ints<float> misfit{};
+  int i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+    const Vec<float> value = load_widened(from + i);
+    const Vec<float> in_range = VectorMath<float>::abs(value) < 0x1p31f ? value : Vec<float>{};
+    const auto whole = __builtin_convertvector(in_range, Ints<float>);
+    misfit |= __builtin_convertvector(whole, Vec<float>) != value;
+    store(to + i, whole);
+  }
+  return any_lane(misfit) ? 0 : i;
+}
+
 VOX_NOINLINE inline void decode_run(const Operand& labels, int64_t offset, int64_t stride,
                                     int count, const LabelRule& shared_rule, int32_t* codes) {
   visit(labels.dtype, [&](auto tag) {
@@ -118,7 +133,8 @@ VOX_NOINLINE inline void decode_run(const Operand& labels, int64_t offset, int64
     const LabelRule rule = shared_rule;
     const int size = count;
     int i = 0;
-    if constexpr (std::is_same_v<Stored, int64_t>) {
+    constexpr bool kFloat = std::is_same_v<decltype(widen(*from)), float>;
+    if constexpr (std::is_same_v<Stored, int64_t> || kFloat) {
       const int shortened = stride == 1 ? shorten_labels(from, size, to) : 0;
       for (; i < shortened; ++i) to[i] = label_code(to[i], rule);
     } else if (stride == 1) {

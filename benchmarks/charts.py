@@ -30,7 +30,9 @@ def _bars(axes: Any, rows: dict[str, dict[str, float]], title: str) -> None:
         places = [group + (index + 0.5) * width - 0.425 for group in range(len(rows))]
         heights = [row[name] for row in rows.values()]
         bars = axes.bar(places, heights, width, color=_COLOURS[name], label=_LEGEND.get(name, name))
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+        axes.bar_label(
+            bars, fmt=lambda height: f"{height:.{1 if height < 10 else 0}f}", fontsize=6.5
+        )
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
     axes.set_xticks(range(len(rows)), list(rows))
     axes.set_title(title, fontsize=10, loc="left")
@@ -39,7 +41,7 @@ def _bars(axes: Any, rows: dict[str, dict[str, float]], title: str) -> None:
 
 def draw_headline(results: Figures, path: Path) -> None:
     cases = results["cases"]
-    figure = Figure(figsize=(11, 6), layout="constrained")
+    figure = Figure(figsize=(12, 6), layout="constrained")
     groups = {
         "Weighted cross-entropy": "ce/{}/float32/planar",
         "Dice plus cross-entropy": "dice/{}",
@@ -67,7 +69,7 @@ def draw_sweeps(results: Figures, path: Path) -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     panels = {
         "classes": "Classes",
-        "volume": "Side of the volume (2 samples, 14 classes)",
+        "volume": "Side of the volume (14 classes)",
         "labels": "Label dtype (unet3d)",
     }
     all_axes = figure.subplots(1, 3, sharey=True, width_ratios=(2, 1, 1))
@@ -91,5 +93,5 @@ def draw_sweeps(results: Figures, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     all_axes[0].set_ylabel("ms per GB that must move")
     all_axes[0].set_ylim(bottom=0)
-    all_axes[0].legend(fontsize=8, frameon=False, ncols=5, loc="lower left")
+    all_axes[0].legend(fontsize=8, frameon=False, ncols=3, loc="lower left")
     figure.savefig(path, dpi=100)

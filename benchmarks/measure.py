@@ -83,5 +83,5 @@ def peak_megabytes(case: Case, device: torch.device) -> dict[str, float]:
             contender.prepare()
         with PeakMemory(device) as peak:
             contender.run()
-        peaks[name] = round(peak.megabytes, 1)
+        peaks[name] = max(0.0, round(peak.megabytes, 1))  # The kernel counts pages in batches.
     return peaks

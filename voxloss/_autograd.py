@@ -13,7 +13,7 @@ from ._derivatives import differentiate, kernels_suffice
 from ._kernels import OPERANDS_SCHEMA
 from ._library import composite_op, opaque_op
 from ._routing import uses_reference
-from ._spec import SPEC_SCHEMA, Activation, Plan, Spec, Sums, Term, uses_softmax
+from ._spec import SPEC_SCHEMA, Plan, Spec, Sums, switched_on, uses_softmax
 
 _TENSORS_SCHEMA = f"{OPERANDS_SCHEMA}, Tensor? denominator"
 
@@ -31,13 +31,6 @@ def _plan(arguments: tuple[Any, ...]) -> Plan:
 
 def _present(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
-
-
-def _as_sums(present: list[Tensor], spec: Spec) -> Sums:
-    return Sums(
-        None if spec.term == Term.OFF else present[0],
-        None if spec.activation == Activation.OFF else present[-1],
-    )
 
 
 _forward_op = opaque_op(
@@ -64,7 +57,7 @@ class FusedLoss(torch.autograd.Function):
         spec = plan.spec
         if mode == _TRACED:
             totals, *present = _forward_op(input, *rest, *spec)
-            pointwise, overlap = _as_sums(present, spec)
+            pointwise, overlap = switched_on(present[0], present[-1], spec)
         else:
             totals, pointwise, overlap = _kernels.forward(input, plan)
         ctx.save_for_backward(totals, input, *rest)
@@ -132,7 +125,8 @@ _sums_op = composite_op(
 def sums(input: Tensor, plan: Plan, inplace_backward: bool = False) -> Sums:
     """The pointwise term and the overlap sums of a checked call."""
     if torch.compiler.is_compiling():
-        return _as_sums(_sums_op(input, *plan[1:], *plan.spec), plan.spec)
+        present = _sums_op(input, *plan[1:], *plan.spec)
+        return switched_on(present[0], present[-1], plan.spec)
     return _run(input, plan, _OVERWRITE if inplace_backward else _EAGER)
 
 

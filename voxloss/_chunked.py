@@ -21,7 +21,7 @@ from ._kernels import FACTOR, LOSS_TOTAL, MASS_TOTAL
 from ._library import composite_op, opaque_op
 from ._projection import Projection
 from ._routing import uses_reference
-from ._spec import SPEC_SCHEMA, Activation, Plan, Spec, Sums, Term
+from ._spec import SPEC_SCHEMA, Activation, Plan, Spec, Sums, Term, switched_on
 
 _CALL_SCHEMA = (
     f"{LOGITS_SCHEMA}, Tensor target, Tensor? voxel_weight, Tensor? weight, Tensor? pos_weight, "
@@ -119,13 +119,6 @@ _backward_op = opaque_op(
 )
 
 
-def _switched_on(pointwise: Tensor | None, overlap: Tensor | None, spec: Spec) -> Sums:
-    return Sums(
-        None if spec.term == Term.OFF else pointwise,
-        None if spec.activation == Activation.OFF else overlap,
-    )
-
-
 def _unfused(options: Sequence[Any], spec: Spec, *tensors: Any) -> Sums:
     logits = _whole(Logits(*tensors[:3], *options))
     return _formulas.sums(logits, Plan(spec, *tensors[3:]), raises=False)
@@ -146,7 +139,7 @@ class ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
         totals, *tensors = ctx.saved_tensors
         options, spec = ctx.options, ctx.spec
-        upstream = _switched_on(given[0], given[1], spec)
+        upstream = switched_on(given[0], given[1], spec)
         wanted = list(ctx.needs_input_grad[2:])
         gradients: list[Tensor | None] = [None] * len(wanted)
         if upstream.pointwise is None and upstream.overlap is None:
@@ -172,7 +165,7 @@ def _run(logits: Logits, plan: Plan) -> Sums:
     if uses_reference(logits.input):
         return _formulas.sums(_whole(logits), plan)
     pointwise, overlap = ChunkedLoss.apply(logits[3:], plan.spec, *logits[:3], *plan[1:])
-    return _switched_on(pointwise, overlap, plan.spec)
+    return switched_on(pointwise, overlap, plan.spec)
 
 
 _sums_op = composite_op(
@@ -186,4 +179,4 @@ def sums(logits: Logits, plan: Plan) -> Sums:
     if not torch.compiler.is_compiling():
         return _run(logits, plan)
     present = _sums_op(*_flatten(logits, plan))
-    return _switched_on(present[0], present[-1], plan.spec)
+    return switched_on(present[0], present[-1], plan.spec)

@@ -131,6 +131,14 @@ RATIO_SCHEMA: Final = ", ".join(
 )
 
 
+def switched_on(pointwise: Tensor | None, overlap: Tensor | None, spec: Spec) -> Sums:
+    """The two as Sums, less the one whose half of `spec` is off."""
+    return Sums(
+        None if spec.term == Term.OFF else pointwise,
+        None if spec.activation == Activation.OFF else overlap,
+    )
+
+
 def uses_softmax(spec: Spec) -> bool:
     return spec.term == Term.SOFTMAX or spec.activation == Activation.SOFTMAX
 
